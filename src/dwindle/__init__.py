@@ -1,0 +1,52 @@
+"""Optimizers with decoupled weight decay. A name loads its framework when it is first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dwindle.conversion import convert as convert
+    from dwindle.optim.adam import Adam as Adam
+    from dwindle.optim.adam import AdamW as AdamW
+    from dwindle.optim.adam import AdamWR as AdamWR
+    from dwindle.optim.export import full_weights as full_weights
+    from dwindle.optim.export import to_torch as to_torch
+    from dwindle.optim.family import Adagrad as Adagrad
+    from dwindle.optim.family import NAdam as NAdam
+    from dwindle.optim.family import RAdam as RAdam
+    from dwindle.optim.family import RMSprop as RMSprop
+    from dwindle.optim.sgd import SGD as SGD
+    from dwindle.optim.sgd import SGDW as SGDW
+    from dwindle.optim.sgd import SGDWR as SGDWR
+    from dwindle.schedules import cosine as cosine
+    from dwindle.schedules import restarts as restarts
+    from dwindle.schedules import step_drop as step_drop
+    from dwindle.tools.auditing import audit as audit
+    from dwindle.tools.groups import param_groups as param_groups
+    from dwindle.tools.watching import watch as watch
+
+_PUBLIC = {
+    "optim.adam": ("Adam", "AdamW", "AdamWR"),
+    "optim.sgd": ("SGD", "SGDW", "SGDWR"),
+    "optim.family": ("Adagrad", "NAdam", "RAdam", "RMSprop"),
+    "optim.export": ("full_weights", "to_torch"),
+    "schedules": ("cosine", "restarts", "step_drop"),
+    "conversion": ("convert",),
+    "tools.auditing": ("audit",),
+    "tools.groups": ("param_groups",),
+    "tools.watching": ("watch",),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "optax":
+        return import_module("dwindle.optax")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dwindle' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"dwindle.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
