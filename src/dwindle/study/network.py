@@ -1,0 +1,91 @@
+"""The paper's network: a ResNet with Shake-Shake regularization (Gastaldi, 2017)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class ShakeShake(nn.Sequential):
+    """The paper's "26 2x64d" by default: 26 layers deep, two branches, and a first stage 64 wide."""
+
+    def __init__(self, depth: int = 26, width: int = 64, classes: int = 10) -> None:
+        if depth < 8 or (depth - 2) % 6:
+            raise ValueError(f"depth must be 8, 14, 20, 26 or another 6n + 2, not {depth}")
+        if width < 2 or width % 2:
+            raise ValueError(f"width must be even and at least 2, not {width}")
+        layers: list[nn.Module] = [_convolution(3, 16, 3), nn.BatchNorm2d(16)]
+        inputs = 16
+        for stage in range(3):
+            for index in range((depth - 2) // 6):
+                outputs = width * 2**stage
+                layers.append(Block(inputs, outputs, stride=2 if stage and not index else 1))
+                inputs = outputs
+        super().__init__(
+            *layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)
+        )
+
+
+class Block(nn.Module):
+    """A skip connection plus a random mix of two branches."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first, self.second = _branch(inputs, outputs, stride), _branch(inputs, outputs, stride)
+        self.skip = Projection(inputs, outputs, stride) if inputs != outputs or stride > 1 else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = F.relu(x)  # Both branches and the projection begin with this ReLU.
+        first, second = self.first(active), self.second(active)
+        mixed = Shake.apply(first, second) if self.training else torch.lerp(first, second, 0.5)
+        return mixed + (x if self.skip is None else self.skip(active))
+
+
+class Projection(nn.Module):
+    """The skip where the width changes: half of it sees the input, and half the input shifted by a pixel."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.straight, self.shifted = (_convolution(inputs, outputs // 2, 1) for _ in range(2))
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A 1×1 convolution at a stride reads only these pixels.
+        kept = (..., slice(None, None, self.stride), slice(None, None, self.stride))
+        halves = self.straight(x[kept]), self.shifted(F.pad(x, (1, -1, 1, -1))[kept])
+        return self.norm(torch.cat(halves, dim=1))
+
+
+class Shake(torch.autograd.Function):
+    """Mixes two tensors with a uniform coefficient for each image, drawn again for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
+        return torch.lerp(first, second, _coefficients(first))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        share = grad * _coefficients(grad)
+        return grad - share, share
+
+
+def _coefficients(like: Tensor) -> Tensor:
+    return torch.rand(len(like), 1, 1, 1, device=like.device).to(like.dtype)
+
+
+def _branch(inputs: int, outputs: int, stride: int) -> nn.Sequential:
+    return nn.Sequential(
+        _convolution(inputs, outputs, 3, stride),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+        _convolution(outputs, outputs, 3),
+        nn.BatchNorm2d(outputs),
+    )
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
