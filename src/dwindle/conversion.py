@@ -1,0 +1,174 @@
+"""One weight decay, written in another unit, for another library or for another training budget."""
+
+import difflib
+import math
+from dataclasses import dataclass, fields, replace
+
+from dwindle import units
+
+# The unit of each library's AdamW.
+LIBRARIES = {
+    **dict.fromkeys(("pytorch", "optax", "keras", "timm", "transformers", "fastai", "deepspeed"), "torch"),
+    **dict.fromkeys(("apex", "mlx", "paddle", "bitsandbytes", "torchao", "optimi", "flashoptim"), "torch"),
+    **dict.fromkeys(("composer", "optimi-decouple-lr", "flashoptim-decouple-lr"), "paper"),
+    "tensorflow-addons": "paper",  # At the base rate: its shrink does not follow the schedule.
+    "adamc": "torch",  # At the base rate: its shrink follows the schedule's square.
+}
+_NAMES = {**{unit: unit for unit in (*units.UNITS, "l2")}, **LIBRARIES}
+_NAMES |= {keyword.replace("_", "-"): unit for keyword, unit in units.KEYWORDS.items()}
+_NAMES["tfa"] = "paper"
+
+
+class Missing(ValueError):
+    """The conversion needs a quantity that was not given."""
+
+
+def convert(
+    value: float,
+    source: str,
+    target: str,
+    *,
+    lr: float | None = None,
+    steps: float | None = None,
+    epochs: float | None = None,
+    examples: float | None = None,
+    batch_size: float | None = None,
+    to_lr: float | None = None,
+    to_steps: float | None = None,
+    to_epochs: float | None = None,
+    to_examples: float | None = None,
+    to_batch_size: float | None = None,
+    keep: str = "normalized",
+    optimizer: str | None = None,
+    momentum: float | None = None,
+) -> float:
+    """The decay `value`, given in the unit or library `source`, as `target` writes it.
+
+    The `to_` quantities describe another run; those left out stay as they are. Across budgets the paper's
+    normalized decay is held fixed, or with `keep="timescale"` the timescale in epochs. The unit "l2" needs
+    `optimizer="sgd"` and its `momentum`.
+
+    >>> round(convert(0.05, source="normalized", target="torch", lr=1e-3, steps=39_100), 3)
+    0.253
+    """
+    source, target = unit_of(source), unit_of(target)
+    value = _number("the decay", value)
+    if not (0 < value <= math.inf if source == "timescale" else 0 <= value < math.inf):
+        raise ValueError(
+            f"{value} is no {source} decay: a timescale is above 0, and other units are 0 or more"
+        )
+    if keep not in ("normalized", "timescale"):
+        raise ValueError(f"keep= is 'normalized' or 'timescale', not {keep!r}")
+    old = _Run.checked("", lr, steps, epochs, examples, batch_size)
+    changes = _Run.checked("to_", to_lr, to_steps, to_epochs, to_examples, to_batch_size)
+    rebudget = replace(changes, lr=None) != _Run()
+    if source == target and (source == "normalized" == keep or changes == _Run()):
+        return value
+    if source == target and lr is None and to_lr is None:
+        old = replace(old, lr=1.0)  # The rate cancels.
+    new = old.changed(changes)
+
+    if "l2" in (source, target):
+        # SGD's L2 coefficient is torch's unit, but momentum repeats each push 1/(1 − β) times.
+        repeats = 1 / (1 - _sgd_momentum(optimizer, momentum))
+        value *= repeats ** ((source == "l2") - (target == "l2"))
+        source, target = ("torch" if unit == "l2" else unit for unit in (source, target))
+    if rebudget and keep == "normalized":
+        if source != "normalized":
+            value = old.from_paper(old.to_paper(value, source), "normalized")
+        return value if target == "normalized" else new.from_paper(new.to_paper(value, "normalized"), target)
+    decay = old.to_paper(value, source)
+    if rebudget:
+        decay *= old.epoch() / new.epoch()
+    return new.from_paper(decay, target)
+
+
+def unit_of(name: str) -> str:
+    """The unit that `name`, a unit or a library, stands for."""
+    key = str(name).strip().lower().replace("_", "-").replace(" ", "-")
+    if key not in _NAMES:
+        hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(key, _NAMES, n=1))
+        raise ValueError(
+            f"unknown unit {name!r}{hint}: use {', '.join(units.UNITS)}, l2, or one of {', '.join(LIBRARIES)}"
+        )
+    return _NAMES[key]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What is known of one training run."""
+
+    lr: float | None = None
+    steps: float | None = None
+    epochs: float | None = None
+    examples: float | None = None
+    batch_size: float | None = None
+
+    @classmethod
+    def checked(cls, prefix: str, *given: float | None) -> "_Run":
+        known = {}
+        for field, value in zip(fields(cls), given, strict=True):
+            if value is not None:
+                known[field.name] = _number(f"{prefix}{field.name}=", value)
+                if not 0 < known[field.name] < math.inf:
+                    raise ValueError(f"{prefix}{field.name}= must be finite and above 0, not {value}")
+        if "steps" in known and "epochs" in known:
+            raise ValueError(f"give {prefix}steps= or {prefix}epochs=, not both")
+        return cls(**known)
+
+    def changed(self, changes: "_Run") -> "_Run":
+        known = {name: value for name, value in vars(changes).items() if value is not None}
+        if changes.steps or changes.epochs:
+            known |= {"steps": changes.steps, "epochs": changes.epochs}
+        elif self.steps and (changes.examples or changes.batch_size):
+            raise Missing("the new run's length is unknown: give to_steps= or to_epochs=")
+        return replace(self, **known)
+
+    def epoch(self) -> int:
+        """Steps in one epoch. A last, short batch is a step too."""
+        if self.examples is None or self.batch_size is None:
+            absent = [f"{name}=" for name in ("examples", "batch_size") if getattr(self, name) is None]
+            raise Missing(f"the length of an epoch is unknown: give {' and '.join(absent)}")
+        return math.ceil(self.examples / self.batch_size)
+
+    def to_paper(self, value: float, unit: str) -> float:
+        return units.to_paper(value, unit, **self._needed(unit))
+
+    def from_paper(self, decay: float, unit: str) -> float:
+        return units.from_paper(decay, unit, **self._needed(unit))
+
+    def _needed(self, unit: str) -> dict[str, float]:
+        if unit == "torch":
+            if self.lr is None:
+                raise Missing("this conversion depends on the base learning rate: give lr=")
+            return {"lr": self.lr}
+        if unit == "normalized":
+            if self.epochs:
+                return {"steps": self.epochs * self.epoch()}
+            if self.steps is None:
+                raise Missing(
+                    "the run's length is unknown: give steps=, or epochs=, examples= and batch_size="
+                )
+            return {"steps": self.steps}
+        return {}
+
+
+def _sgd_momentum(optimizer: str | None, momentum: float | None) -> float:
+    if str(optimizer).lower() not in ("sgd", "sgdw"):
+        raise ValueError(
+            "L2 equals a decay only under SGD. An adaptive optimizer such as Adam divides the penalty by each "
+            "weight's own gradient scale, so no decay matches it (the paper's Proposition 2): tune the decay "
+            "afresh. For SGD, give optimizer=sgd and momentum="
+        )
+    if momentum is None:
+        raise Missing("L2 under SGD depends on the momentum: give momentum= (0 for plain SGD)")
+    if not 0 <= (momentum := _number("momentum=", momentum)) < 1:
+        raise ValueError(f"momentum= must be at least 0 and below 1, not {momentum}")
+    return momentum
+
+
+def _number(name: str, value: float) -> float:
+    try:
+        return float(value)  # YAML hands 1e-3 over as text.
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a number, not {value!r}") from None
