@@ -1,0 +1,252 @@
+"""The expected kinds were read from each library's source."""
+
+import inspect
+import json
+import random
+import subprocess
+import sys
+from fnmatch import fnmatch
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dwindle import audit
+from dwindle.cli import main
+
+L2, NONE, OTHER = ("l2", None), ("none", None), ("other", None)
+TORCH, PAPER, CORRECTED = (("decoupled", unit) for unit in ("torch", "paper", "corrected"))
+PLAIN_SGD = ("equivalent", "torch")
+
+
+def form(make):
+    report = audit(make)
+    return report.kind, report.convention
+
+
+def classes(module):
+    found = inspect.getmembers(module, lambda c: inspect.isclass(c) and issubclass(c, torch.optim.Optimizer))
+    return {name: cls for name, cls in found if not name.endswith("Optimizer")}
+
+
+def check(makers, expected):
+    """`expected` maps patterns of names to forms, and the first that matches counts."""
+
+    def wanted(name):
+        return next((v for keys, v in expected.items() if any(fnmatch(name, k) for k in keys.split())), None)
+
+    assert {name: form(make) for name, make in makers.items()} == {name: wanted(name) for name in makers}
+
+
+def test_all_of_torch():
+    check(
+        classes(torch.optim),
+        {
+            "AdamW Adafactor Muon": TORCH,
+            "Adadelta Adagrad Adam Adamax ASGD NAdam RAdam RMSprop": L2,
+            "LBFGS Rprop SparseAdam": NONE,
+            "SGD": PLAIN_SGD,
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (partial(torch.optim.SGD, momentum=0.9), L2),
+        (partial(torch.optim.SGD, momentum=0.1, nesterov=True), L2),
+        (partial(torch.optim.SGD, maximize=True), PLAIN_SGD),
+        (partial(torch.optim.Adam, maximize=True), L2),
+        (partial(torch.optim.Adam, decoupled_weight_decay=True), TORCH),
+        (partial(torch.optim.AdamW, fused=True, amsgrad=True), TORCH),
+        (
+            lambda params, lr, weight_decay: torch.optim.AdamW(params, lr, weight_decay=weight_decay / lr),
+            PAPER,
+        ),
+        (lambda params, lr, weight_decay: torch.optim.AdamW(params, lr), NONE),
+        (lambda params, lr, weight_decay: torch.optim.LBFGS(params, lr), NONE),
+        (lambda params, lr, weight_decay: torch.optim.SparseAdam(params, lr), NONE),
+    ],
+)
+def test_torch_with_options(make, expected):
+    assert form(make) == expected
+
+
+def test_timm(timm):
+    names = timm.optim.list_optimizers(exclude_filters=["bnb*", "fused*"])
+    check(
+        {name: partial(timm.optim.create_optimizer_v2, opt=name) for name in names},
+        {
+            # Inside a trust ratio, or after normalizing the gradient; scaled by a projection; undone later.
+            "lamb clamb lambc *lars *larc novograd *adamp *sgdp madgradw": OTHER,
+            "*c lambcd": CORRECTED,
+            "*w *adafactor *adafactorbv *belief *adan *muon *lion *laprop *mars": TORCH,
+            "adahessian kron adamwlegacy radamlegacy": TORCH,
+            "adadelta adagrad adam adamax *adopt madgrad momentum nesterov sgd nadam* radam *rmsprop*": L2,
+        },
+    )
+
+
+def test_torchao():
+    import torchao.optim
+
+    check(classes(torchao.optim), {"*AdamW*": TORCH, "Adam*": L2})
+    stochastic = partial(torchao.optim._AdamW, bf16_stochastic_round=True)
+    assert audit(stochastic).bfloat16 == pytest.approx(1, abs=0.03)
+
+
+def test_bitsandbytes():
+    import bitsandbytes
+
+    makers = classes(bitsandbytes.optim)
+    makers |= {n: partial(c, momentum=0.9) for n, c in makers.items() if "SGD" in n or "LARS" in n}
+    check(makers, {"*Adam* *AdEMAMix* LAMB* *Lion*": TORCH, "Adagrad* RMSprop* SGD* *LARS*": L2})
+
+
+def test_optimi():
+    import optimi
+
+    makers = {name: partial(cls, triton=False) for name, cls in classes(optimi).items()}
+    # Ranger's lookahead takes back half of the decay, and StableAdamW clips it with the update.
+    check(makers, {"AdamW Adan Lion": TORCH, "Adam RAdam": L2, "SGD": PLAIN_SGD, "Ranger StableAdamW": OTHER})
+    assert form(partial(optimi.AdamW, decouple_lr=True, triton=False)) == PAPER
+    assert audit(makers["AdamW"]).bfloat16 == 0  # Its Kahan summation covers the update, but not the decay.
+
+
+def test_optax():
+    import optax
+
+    makers = {
+        name: make
+        for name, make in inspect.getmembers(optax, inspect.isfunction)
+        if "learning_rate" in (keys := inspect.signature(make).parameters)
+        and "weight_decay" in str(list(keys))
+    }
+    check(
+        makers | {"adam": optax.adam, "rmsprop": optax.rmsprop},
+        {
+            "adabelief adamaxw adamw adan lion": TORCH,
+            "adafactor": ("decoupled", "constant"),
+            "adadelta lars": L2,
+            "lamb novograd": OTHER,
+            "adam rmsprop": NONE,
+        },
+    )
+    assert audit(optax.adamw).default == 1e-4
+
+
+def test_optax_chains():
+    import optax
+
+    def chained(order, rule):
+        return lambda params, lr, weight_decay: optax.chain(
+            *[optax.add_decayed_weights(weight_decay), rule(lr)][::order]
+        )
+
+    assert form(chained(1, optax.adam)) == L2
+    assert form(chained(1, optax.sgd)) == PLAIN_SGD
+    assert form(chained(1, lambda lr: optax.scale(-lr))) == PLAIN_SGD  # Takes no schedule.
+    backwards = audit(chained(-1, optax.sgd))
+    assert (backwards.kind, backwards.call) == OTHER
+    assert "grow" in str(backwards)
+
+
+class Custom(torch.optim.Adam):
+    """Adam, and then whatever `removed(θ, α, η, w)` says."""
+
+    def __init__(self, params, lr, weight_decay, removed):
+        super().__init__(params, lr)
+        self.removed = lambda p: removed(p, lr, self.param_groups[0]["lr"] / lr, weight_decay)
+
+    @torch.no_grad()
+    def step(self):
+        (p,) = self.param_groups[0]["params"]
+        removed = self.removed(p)
+        super().step()
+        p -= removed
+
+
+@given(
+    st.sampled_from(
+        [(1, 1, "torch"), (0, 1, "paper"), (0, 0, "constant"), (1, 2, "corrected"), (0, 2, None)]
+    ),
+    st.sampled_from([1, 1, 0.1, 0.98, 2]),
+)
+def test_a_convention_is_named_only_when_it_is_exact(scaling, factor):
+    a, b, convention = scaling
+    make = partial(Custom, removed=lambda p, alpha, eta, w: factor * alpha**a * eta**b * w * p)
+    assert form(make) == ("decoupled", convention if factor == 1 else None)
+
+
+@pytest.mark.parametrize(
+    "removed",
+    [
+        lambda p, alpha, eta, w: alpha * eta * w * p.sign(),
+        lambda p, alpha, eta, w: alpha * eta * w * p * (p * p.grad > 0),
+        lambda p, alpha, eta, w: alpha * eta * w * p * (1 + p**2),
+        lambda p, alpha, eta, w: (alpha * eta) ** 0.5 * w * p,
+        lambda p, alpha, eta, w: alpha * eta * w**2 * p,
+        lambda p, alpha, eta, w: alpha * eta * w * p * random.random(),
+        lambda p, alpha, eta, w: p * torch.nan,
+    ],
+)
+def test_unknown_forms_are_other(removed):
+    report = audit(partial(Custom, removed=removed))
+    assert (report.kind, report.convention, report.call) == ("other", None, None)
+
+
+def test_what_rounding_does_to_torchs_adamw():
+    report = audit(torch.optim.AdamW)
+    assert report.default == 0.01
+    assert report.bfloat16 == 0
+    assert report.small_rates == pytest.approx({2e-5: 0.95, 1e-5: 1.15, 5e-6: 1.72, 2e-6: 0}, abs=0.02)
+
+
+def test_a_default_is_reported_only_if_it_acts_as_one():
+    def hidden(params, lr, weight_decay=None):
+        return torch.optim.AdamW(params, lr, weight_decay=0.3 if weight_decay is None else weight_decay)
+
+    assert audit(hidden).default == 0.3
+    assert audit(partial(Custom, removed=lambda p, alpha, eta, w: w * p)).default is None
+
+
+def test_the_generators_are_left_alone():
+    before = torch.get_rng_state(), random.getstate()
+    audit(partial(Custom, removed=lambda p, *_: torch.rand_like(p) * random.random()))
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert random.getstate() == before[1]
+
+
+def test_an_instance_is_refused():
+    with pytest.raises(TypeError, match="a class or a function"):
+        audit(torch.optim.SGD([torch.ones(1)]))
+
+
+def test_command(capsys):
+    line = "audit torch.optim:Adam --set decoupled_weight_decay=false --set betas=(0.8,0.9)"
+    assert main(line.split()) == 0
+    assert capsys.readouterr().out.endswith("dwindle.Adam(params, lr=lr, betas=(0.8, 0.9), l2=w)\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("torch.optim:Adamw", "cannot import"),
+        ("torch.optim", "not a class or a function"),
+        ("torch.optim:Adam --set lr=1", "varies lr itself"),
+        ("torch.optim:Adam --set momentum=1", "could not run Adam*momentum"),
+        ("torch.optim:Adam --argument wd", "could not run Adam*wd"),
+    ],
+)
+def test_command_refusals(capsys, line, message):
+    assert main(["audit", *line.split()]) == 2
+    assert fnmatch(capsys.readouterr().err, f"*{message}*")
+
+
+@pytest.mark.parametrize(("name", "other"), [("optax:adamw", "torch"), ("torch.optim:AdamW", "jax")])
+def test_one_framework_does_not_load_the_other(name, other):
+    code = f"import sys, dwindle.cli as c; c.main(['audit', '{name}', '--json']); sys.exit('{other}' in sys.modules)"
+    report = json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    assert (report["kind"], report["convention"], report["bfloat16"]) == (*TORCH, 0)
