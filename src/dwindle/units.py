@@ -9,6 +9,9 @@
 """
 
 import math
+from typing import Any
+
+from dwindle.ops import Ops, Value
 
 UNITS = ("torch", "paper", "normalized", "timescale")
 
@@ -53,3 +56,17 @@ def _size(unit: str, lr: float | None, steps: float | None) -> float:
 
 def _reciprocal(value: float) -> float:
     return 1 / value if value else math.inf
+
+
+def at_step(op: Ops, group: Any, eta: Value, cycle_steps: Value, decoupled: bool) -> tuple[Value, Value]:
+    """The rate of one step, and its shrink or, if not `decoupled`, its L2 coefficient.
+
+    `group.weight_decay` is in torch's unit. A normalized one holds for a cycle of `group.decay_steps`, which is
+    otherwise 0. `group.correction` is 1/α under corrected decay, and otherwise 0.
+    """
+    lr = eta * group.lr
+    if not decoupled:
+        return lr, group.weight_decay
+    stretch = op.where(group.decay_steps > 0, op.sqrt(group.decay_steps / cycle_steps), 1.0)
+    correction = op.where(group.correction > 0, lr * group.correction, 1.0)
+    return lr, lr * group.weight_decay * stretch * correction

@@ -1,0 +1,60 @@
+"""Tells, at every step, whether each tensor still lies in memory as it did when the step was planned.
+
+A reader fills two rows: each tensor's address, and a hash of its type, dtype, device, shape and strides and of
+whether its storage holds it. None gets `ABSENT` in both. A fused kernel sees no tensor that fails this check.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dwindle.kernels.table import ABSENT
+
+PLAIN = (Tensor, torch.nn.Parameter)
+Reader = Callable[[list[Any]], None]
+
+
+def span(tensor: Tensor) -> int:
+    """How many elements of memory lie from its first to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def is_backed(tensor: Tensor) -> bool:
+    """Whether the storage holds every element. It may have been freed or shrunk."""
+    if tensor.numel() == 0 or not (tensor.is_cpu or tensor.is_cuda):
+        return True
+    needed = (int(tensor.storage_offset()) + span(tensor)) * tensor.itemsize
+    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
+
+
+def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:
+    """The owners of tensors whose memory overlaps another's."""
+    starts = [(t.data_ptr(), t, owner) for t, owner in owned if type(t) in PLAIN and not (t.is_meta or t.is_xla)]
+    found, reach, holder = set(), 0, 0
+    for start, end, owner in sorted((at, at + span(t) * t.itemsize, owner) for at, t, owner in starts if at):
+        if start < reach:
+            found |= {holder, owner}
+        if end > reach:
+            reach, holder = end, owner
+    return found
+
+
+def python_reader(out: np.ndarray) -> Reader:
+    def read(tensors: list[Any]) -> None:
+        out.T[:] = [_fingerprint(tensor) for tensor in tensors]
+
+    return read
+
+
+def _fingerprint(t: Any) -> tuple[int, int]:
+    if t is None:
+        return ABSENT, ABSENT
+    if type(t) not in PLAIN or t.layout != torch.strided:
+        return 0, id(type(t))
+    address = t.data_ptr() if t.is_cpu or t.is_cuda else 0
+    return address, hash((t.dtype, t.device, t.shape, t.stride(), is_backed(t)))

@@ -1,0 +1,80 @@
+"""Compiles functions with Numba, and gives them the few machine operations that Numba lacks."""
+
+import hashlib
+import platform
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from dwindle.kernels.vectors import I32, call
+
+Words = types.CPointer(types.int64)
+FLUSH_DENORMALS = 0x8040  # In x86's floating-point control register. Other processors are not slowed by them.
+
+
+def compiled(signature: Any, function: Callable[..., Any], specialization: str = "") -> Any:
+    """A C-callable build of `function`, from the disk if an earlier process made it.
+
+    Numba's cache does not notice a change in the code that a function calls, so the name carries a hash of it.
+    """
+    function.__qualname__ = f"{function.__name__}_{digest(_sources() + specialization)}"
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except Exception:  # No folder is writable, the disk is full, or a cached file is damaged.
+        return numba.cfunc(signature, error_model="numpy")(function)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+@cache
+def _sources() -> str:
+    return "".join(path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py")))
+
+
+@intrinsic
+def words(typing: Any, address: Any) -> Any:
+    """The int64s at an address."""
+    return Words(types.int64), lambda c, builder, s, args: builder.inttoptr(args[0], c.get_value_type(Words))
+
+
+@intrinsic
+def floats(typing: Any, address: Any) -> Any:
+    """The float64s at an address."""
+    kind = types.CPointer(types.float64)
+    return kind(types.int64), lambda c, builder, s, args: builder.inttoptr(args[0], c.get_value_type(kind))
+
+
+@intrinsic
+def take_next(typing: Any, counters: Any, index: Any) -> Any:
+    """Add 1 to `counters[index]` atomically, and return what it was."""
+
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[1].type(1), "acq_rel")
+
+    return types.int64(Words, types.int64), write
+
+
+@intrinsic
+def swap_float_mode(typing: Any, keep: Any, add: Any) -> Any:
+    """Set this thread's floating-point mode to `mode & keep | add`, and return what it was."""
+
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        if platform.machine().lower() not in ("x86_64", "amd64"):
+            return I32(0)
+        mode = cgutils.alloca_once(builder, I32)
+        call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), mode)
+        before = builder.load(mode)
+        builder.store(builder.or_(builder.and_(before, args[0]), args[1]), mode)
+        call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), mode)
+        return before
+
+    return types.int32(types.int32, types.int32), write

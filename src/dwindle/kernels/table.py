@@ -1,0 +1,81 @@
+"""What a step hands to a kernel."""
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from dwindle.kernels.element import Shared
+
+ETA, CYCLE_STEPS, MAX_GRAD_NORM, GRAD_SQUARES = range(len(Shared._fields))
+ABSENT = -1  # The address of a gradient that is None.
+SKIPPED = "a step was skipped, because the norm of its gradients is NaN or infinite: see optimizer.grad_norm"
+
+
+class Entry(NamedTuple):
+    """One parameter. `grad`, `arrays` and `tallies` are positions in the step's list of tensors."""
+
+    grad: int
+    group: int
+    place: int  # Among all the optimizer's parameters. It seeds the rounding.
+    size: int
+    arrays: tuple[int, ...]
+    tallies: tuple[int, ...]
+
+
+class Settings:
+    """The numbers of a step: `Shared` in row 0, and group i in row i + 1.
+
+    `live` has the cells whose values are tensors on an accelerator, which the host would have to wait for.
+    """
+
+    def __init__(self, groups: int, columns: int) -> None:
+        self.table = np.zeros((groups + 1, max(columns, len(Shared._fields))))
+        self.cells = self.table.data  # Writes one cell faster than NumPy does.
+        self.live: dict[tuple[int, int], Tensor] = {}
+
+    def put(self, row: int, column: int, value: float | Tensor) -> None:
+        if isinstance(value, Tensor):
+            self.live[row, column] = value
+        else:
+            self.cells[row, column] = value
+            if self.live:
+                self.live.pop((row, column), None)
+
+    def wait(self) -> None:
+        for cell, value in self.live.items():
+            self.table[cell] = value.item()
+
+
+class Kernel(Protocol):
+    """Steps some entries of one variant on one device.
+
+    It is built as `Kernel(variant, device, entries, addresses, settings)`. The two last are refilled in place
+    before each step, and only the gradients' addresses may change.
+    """
+
+    fused: ClassVar[bool]  # It works through the addresses.
+    queued: ClassVar[bool]  # It runs on the device alone, tallies included, and the host never waits for it.
+
+    def squares(self, tensors: Sequence[Tensor]) -> float | Tensor:
+        """The sum of the squared gradients."""
+
+    def step(self, tensors: Sequence[Tensor]) -> None: ...
+
+
+# A fused kernel has one row for each entry: these columns, and then the addresses of its arrays and tallies.
+GRAD, SETTINGS, PLACE, SIZE, PIECES, DONE, ADDRESSES = range(7)
+
+
+def tabulate(
+    entries: Sequence[Entry], addresses: np.ndarray, settings: Settings, piece: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows, and for each run of `piece` elements the offset of its row and its first element."""
+    width = settings.table.shape[1]
+    counts = np.array([max(1, -(-entry.size // piece)) for entry in entries])  # An empty tensor counts steps too.
+    heads = [(e.grad, (e.group + 1) * width, e.place, e.size, n, 0) for e, n in zip(entries, counts, strict=True)]
+    rows = np.hstack([np.array(heads, np.int64), addresses[[e.arrays + e.tallies for e in entries]]])
+    owners = np.repeat(np.arange(len(entries)), counts)
+    starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * piece
+    return rows, np.stack([owners * rows.shape[1], starts], axis=1).astype(np.int64)

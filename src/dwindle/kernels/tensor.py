@@ -1,0 +1,207 @@
+"""The rule through torch's tensor operations, for every device and layout that the fused kernels do not cover.
+
+It works on a bounded number of elements at a time: large tensors in pieces, and small ones joined together.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dwindle import formats
+from dwindle.kernels import element
+from dwindle.kernels.element import Shared, Variant
+from dwindle.kernels.table import ABSENT, Entry, Settings
+from dwindle.ops import NumberOps, Value
+
+CPU_PIECE = 1 << 17  # The temporaries stay in the cache.
+DEVICE_PIECE = 1 << 22  # Each launch has enough to do.
+INTEGERS = {1: torch.int8, 2: torch.int16}
+
+
+class TorchOps(NumberOps):
+    """The operations of `dwindle.ops` on tensors, and on the Python numbers that a rule mixes with them."""
+
+    def sqrt(self, x: Value) -> Value:  # type: ignore[override]
+        return x.sqrt() if isinstance(x, Tensor) else super().sqrt(x)
+
+    def cos(self, x: Value) -> Value:  # type: ignore[override]
+        return x.cos()
+
+    def maximum(self, a: Value, b: Value) -> Value:  # type: ignore[override]
+        return b.clamp(min=a) if isinstance(b, Tensor) else max(b, a)
+
+    def minimum(self, a: Value, b: Value) -> Value:  # type: ignore[override]
+        return b.clamp(max=a) if isinstance(b, Tensor) else min(b, a)
+
+    def where(self, condition: Value, a: Value, b: Value) -> Value:
+        if not isinstance(condition, Tensor):
+            return super().where(condition, a, b)
+        chosen = torch.where(condition, a, b)
+        return chosen.int() if chosen.dtype == torch.int64 else chosen
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return x.to(getattr(torch, dtype)) if isinstance(x, Tensor) else np.dtype(dtype).type(x).item()
+
+    def bits(self, x: Tensor) -> Tensor:
+        return x.view(torch.int32)
+
+    def from_bits(self, x: Tensor) -> Tensor:
+        return x.view(torch.float32)
+
+    def around(self, table: tuple[int, ...], x: Value) -> tuple[Value, Value]:
+        array = _on_device(table, x.device)
+        after = torch.searchsorted(array, x, right=True)
+        return array.take(after - 1), array.take(after)
+
+
+TORCH = TorchOps()
+
+
+@lru_cache(maxsize=256)
+def _on_device(table: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(table, dtype=torch.float64, device=device)
+
+
+def load(stored: Tensor) -> Tensor:
+    """A stored tensor as its format expects it: narrow codes at the top of an int32."""
+    size = stored.itemsize
+    return stored if size >= 4 else stored.view(INTEGERS[size]).int() << (32 - 8 * size)
+
+
+def unload(code: Tensor, dtype: torch.dtype) -> Tensor:
+    size = dtype.itemsize
+    return code if size >= 4 else (code >> (32 - 8 * size)).to(INTEGERS[size]).view(dtype)
+
+
+def piece_size(device: torch.device) -> int:
+    return CPU_PIECE if device.type == "cpu" else DEVICE_PIECE
+
+
+def pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """Matching real views of tensors of one shape, of bounded size, in the order of the first one's memory."""
+    first = tensors[0]
+    if not first.is_contiguous():
+        order = sorted(range(first.dim()), key=first.stride, reverse=True)
+        tensors = [t.permute(order) for t in tensors]
+    if first.is_complex():
+        tensors = [torch.view_as_real(t) for t in tensors]
+    if all(map(Tensor.is_contiguous, tensors)):
+        tensors = [t.view(-1) for t in tensors]
+    return _split(tensors, piece_size(first.device))
+
+
+def _split(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
+    size = tensors[0].numel()
+    if size <= limit:
+        yield tensors
+        return
+    rows = limit // (size // len(tensors[0]))
+    for parts in zip(*(t.split(rows) if rows else t.unbind() for t in tensors), strict=True):
+        yield from _split(parts, limit)
+
+
+@torch.no_grad()
+def squares(grads: Sequence[Tensor]) -> float:
+    """The sum of the squares of tensors on one device."""
+    if not grads:
+        return 0.0
+    dtype = torch.float32 if grads[0].is_mps else torch.float64  # Apple's GPUs have no float64.
+    norms = [torch.linalg.vector_norm(part, dtype=dtype) for grad in grads for (part,) in pieces([grad])]
+    return torch.stack(norms).cpu().double().square().sum().item()
+
+
+class Piece(NamedTuple):
+    views: Sequence[Tensor]  # The arrays, and then the gradient.
+    place: int
+    start: int
+
+
+class TensorKernel:
+    fused, queued = False, False
+    joins = True
+
+    def __init__(
+        self, variant: Variant, device: torch.device, entries: list[Entry], addresses: np.ndarray, settings: Settings
+    ) -> None:
+        self.variant, self.device, self.entries = variant, device, entries
+        self.addresses, self.settings = addresses, settings
+
+    def squares(self, tensors: Sequence[Tensor]) -> float:
+        return squares([tensors[entry.grad] for entry in self._active()])
+
+    @torch.no_grad()
+    def step(self, tensors: Sequence[Tensor]) -> None:
+        self.settings.wait()
+        rows = self.settings.table.tolist()
+        shared = Shared(*rows[0][: len(Shared._fields)])
+        alike: dict[object, list[Entry]] = {}
+        for entry in self._active():
+            tallies = tuple(tensors[i].item() for i in entry.tallies)
+            if self.joins:
+                alike.setdefault((tuple(rows[entry.group + 1]), tallies), []).append(entry)
+            else:
+                self._step_alike([entry], tensors, rows, shared)
+        for entries in alike.values():
+            self._step_alike(entries, tensors, rows, shared)
+
+    def _active(self) -> list[Entry]:
+        return [entry for entry in self.entries if self.addresses[entry.grad] != ABSENT]
+
+    def _step_alike(
+        self, entries: list[Entry], tensors: Sequence[Tensor], rows: list[list[float]], shared: Shared
+    ) -> None:
+        """Step entries that have the same settings and tallies."""
+        tallies = [tensors[i].item() for i in entries[0].tallies]
+        for batch in self._batches(entries, tensors):
+            columns = list(zip(*(piece.views for piece in batch), strict=True))
+            *codes, grad = (load(torch.cat(column) if len(batch) > 1 else column[0]) for column in columns)
+            sizes = [piece.views[0].numel() for piece in batch]
+            noise = self._noise(batch, sizes, int(tallies[0]), grad) if self.variant.stochastic else (0, 0)
+            settings = rows[entries[0].group + 1]
+            codes, after = element.update(TORCH, self.variant, codes, grad, tallies, settings, shared, noise)
+            for column, code in zip(columns, codes, strict=False):
+                code = unload(code, column[0].dtype)
+                torch._foreach_copy_(column, code.split(sizes) if len(batch) > 1 else [code])
+        for entry in entries:
+            for i, value in zip(entry.tallies, after, strict=True):
+                tensors[i].fill_(value)
+
+    def _batches(self, entries: list[Entry], tensors: Sequence[Tensor]) -> Iterator[list[Piece]]:
+        batch: list[Piece] = []
+        room = limit = piece_size(self.device)
+        for entry in entries:
+            start = 0
+            for views in pieces([tensors[i] for i in (*entry.arrays, entry.grad)]):
+                piece, size = Piece(views, entry.place, start), views[0].numel()
+                start += size
+                if views[0].dim() != 1:
+                    yield [piece]
+                    continue
+                if size > room:
+                    yield batch
+                    batch, room = [], limit
+                batch.append(piece)
+                room -= size
+        if batch:
+            yield batch
+
+    def _noise(self, batch: list[Piece], sizes: list[int], step: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        counts = torch.tensor(sizes, device="cpu")
+        places, starts = torch.tensor([(piece.place, piece.start) for piece in batch], device="cpu").T
+        keys = formats.noise_key(torch.full_like(places, step).int(), places.int())
+        columns = torch.stack([keys, (starts - counts.cumsum(0) + counts).int()]).to(self.device)
+        if len(batch) > 1:
+            columns = columns.repeat_interleave(counts.to(self.device), dim=1, output_size=like.numel())
+        index = torch.arange(like.numel(), dtype=torch.int32, device=self.device) + columns[1]
+        high, low = formats.noise(columns[0], index)
+        return high.view(like.shape), low.view(like.shape)
+
+
+class SerialKernel(TensorKernel):
+    """For tensors that share memory, and for subclasses that cannot be joined: one after another, as in torch."""
+
+    joins = False

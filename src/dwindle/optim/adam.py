@@ -1,0 +1,117 @@
+"""Adam, and the paper's AdamW and AdamWR."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from dwindle import rules
+from dwindle.optim.base import Optimizer
+from dwindle.optim.options import NO_DECAY, CommonOptions, Default, Options, with_restarts
+
+Betas = tuple[float | Tensor, float | Tensor]
+TORCH_DECAY = Default(1e-2)
+
+
+class _AdamRule(Optimizer):
+    _numbers = ("betas", "eps")
+
+    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
+        return rules.Adam(bool(group["amsgrad"]))
+
+
+class Adam(_AdamRule, torch.optim.Adam):
+    """`torch.optim.Adam`, whose `weight_decay` is L2, with the keywords of `Options`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = NO_DECAY,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
+            foreach=foreach, maximize=maximize, capturable=capturable, differentiable=differentiable, fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )  # fmt: skip
+
+
+class AdamW(_AdamRule, torch.optim.AdamW):
+    """Algorithm 2 of Loshchilov and Hutter (2019): `torch.optim.AdamW` with the keywords of `Options`.
+
+        θ ← θ − η·(α·m̂/(√v̂ + ε) + λ·θ)
+
+    Give λ as `decay=λ`, or as torch does, with `weight_decay=λ/α`.
+
+    >>> theta = torch.ones(1, requires_grad=True)
+    >>> optimizer = AdamW([theta], lr=0.125, decay=0.25)
+    >>> theta.sum().backward()
+    >>> optimizer.step()
+    >>> round(theta.item(), 4)
+    0.625
+    """
+
+    _decouples = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = TORCH_DECAY,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad,
+            maximize=maximize, foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused,
+        )  # fmt: skip
+
+
+class AdamWR(AdamW):
+    """`AdamW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and `normalized_decay=0.025`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = NO_DECAY,
+        amsgrad: bool = False,
+        *,
+        first_cycle: int,
+        cycle_mult: float = 2,
+        floor: float = 0,
+        warmup: int = 0,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, foreach=foreach, capturable=capturable,
+            differentiable=differentiable, fused=fused, **with_restarts(options, first_cycle, cycle_mult, floor, warmup),
+        )  # fmt: skip

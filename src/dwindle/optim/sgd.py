@@ -1,0 +1,113 @@
+"""torch's SGD, and the paper's SGDW and SGDWR."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from dwindle import rules
+from dwindle.optim.base import Optimizer
+from dwindle.optim.options import NO_DECAY, CommonOptions, Options, with_restarts
+
+
+class SGD(Optimizer, torch.optim.SGD):
+    """`torch.optim.SGD`, whose `weight_decay` is L2, with the keywords of `Options`."""
+
+    _numbers = ("momentum", "dampening")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = NO_DECAY,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
+            nesterov=nesterov, maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused,
+        )  # fmt: skip
+
+    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
+        return rules.SGD(bool(group["momentum"]), bool(group["nesterov"]))
+
+
+class _NotInTorch(torch.optim.Optimizer):
+    """Takes its defaults as keywords, as torch's own classes do."""
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        super().__init__(params, defaults)
+
+
+class SGDW(Optimizer, _NotInTorch):
+    """Algorithm 1 of Loshchilov and Hutter (2019). The rate is inside the momentum, unlike in `SGD`.
+
+        m ← β·m + η·α·g
+        θ ← θ − m − η·λ·θ
+
+    >>> theta = torch.ones(1, requires_grad=True)
+    >>> optimizer = SGDW([theta], lr=0.125, decay=0.25)
+    >>> theta.sum().backward()
+    >>> optimizer.step()
+    >>> theta.item()
+    0.625
+    """
+
+    _numbers = ("momentum",)
+    _decouples = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.9,
+        *,
+        weight_decay: float = NO_DECAY,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            params, options, lr=lr, momentum=momentum, weight_decay=weight_decay, maximize=maximize, foreach=foreach,
+            capturable=capturable, fused=fused,
+        )  # fmt: skip
+
+    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
+        return rules.SGDW()
+
+
+class SGDWR(SGDW):
+    """`SGDW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and `normalized_decay=0.025`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.9,
+        *,
+        first_cycle: int,
+        cycle_mult: float = 2,
+        floor: float = 0,
+        warmup: int = 0,
+        weight_decay: float = NO_DECAY,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        fused: bool | None = None,
+        **options: Unpack[CommonOptions],
+    ) -> None:
+        super().__init__(
+            params, lr, momentum, weight_decay=weight_decay, maximize=maximize, foreach=foreach, capturable=capturable,
+            fused=fused, **with_restarts(options, first_cycle, cycle_mult, floor, warmup),
+        )  # fmt: skip

@@ -1,0 +1,108 @@
+"""One step, from the groups to the kernels. It holds an optimizer's caches, and none of its state."""
+
+import math
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from dwindle.kernels.table import CYCLE_STEPS, ETA, GRAD_SQUARES, MAX_GRAD_NORM, SKIPPED
+from dwindle.optim import shards
+from dwindle.optim.clock import Clock, is_capturing
+from dwindle.optim.groups import GroupReader
+from dwindle.optim.plan import Member, Plan
+from dwindle.schedules import Schedule
+
+if TYPE_CHECKING:
+    from dwindle.optim.base import Optimizer
+
+
+class Stepper:
+    def __init__(self, optimizer: "Optimizer") -> None:
+        self.config = optimizer._config
+        self.reader = GroupReader(optimizer)
+        self.clock = Clock(self.config, self.reader)
+        self.lock = threading.RLock()  # The kernels' tables serve one step at a time.
+        self.layout: object = None
+        self.members: list[Member] = []
+        self.plans: dict[int | None, Plan] = {}  # Of all the parameters, and of single ones by their place.
+        self.squares: float | Tensor | None = None
+
+    def step(self, optimizer: "Optimizer") -> None:
+        with self.lock:
+            config, groups = self.config, optimizer.param_groups
+            plan, tensors, moving = self.bind(None, self.read_groups(optimizer), optimizer.state)
+            if plan.device.type == "cuda":
+                _check_capture(plan, groups)
+            squares = None
+            if config.max_grad_norm:
+                squares = self.squares = self._norm(plan, tensors)
+                if not isinstance(squares, Tensor) and not math.isfinite(squares):
+                    warnings.warn(SKIPPED, stacklevel=2)
+                    return None
+                self.reader.settings.put(0, GRAD_SQUARES, squares)
+            if config.schedule is None:
+                return self.move(plan, tensors, moving)
+
+            on_device = plan.queued and (isinstance(squares, Tensor) or groups[0].get("capturable"))
+            self.clock.read(groups, plan.device if on_device else None)
+            idle = self.reader.all_rates_are_zero() and not (plan.squares(tensors) if squares is None else squares)
+            self.move(plan, tensors, moving)
+            if not idle:
+                self.clock.advance(groups, squares < math.inf if isinstance(squares, Tensor) else True)
+
+    def read_groups(self, optimizer: "Optimizer") -> list[Tensor]:
+        reader = self.reader
+        params = reader.read(optimizer)
+        if reader.layout is not self.layout:
+            self.members = members_of(optimizer.param_groups, reader.methods)
+            self.layout, self.plans = reader.layout, {}
+            for column, value in ((ETA, 1.0), (CYCLE_STEPS, 1.0), (MAX_GRAD_NORM, self.config.max_grad_norm or 0.0)):
+                reader.settings.put(0, column, value)
+        return params
+
+    def bind(self, place: int | None, params: list[Tensor], state: Any) -> tuple[Plan, list[Any], list[Tensor]]:
+        plan = self.plans.get(place)
+        bound = plan and plan.bind(params, state)
+        if not bound:
+            members = self.members if place is None else self.members[place : place + 1]
+            plan = self.plans[place] = Plan(params, members, state, self.reader.settings)
+            bound = plan.bind(params, state)
+        assert plan and bound  # noqa: PT018
+        return plan, *bound
+
+    def move(self, plan: Plan, tensors: list[Any], moving: list[Tensor]) -> None:
+        increment_version(moving)  # Autograd cannot see a write through a pointer.
+        for kernel in plan.kernels:
+            kernel.step(tensors)
+
+    def _norm(self, plan: Plan, tensors: list[Any]) -> Any:
+        """The squared norm: a tensor if the kernels can act on it without the host."""
+        config = self.config
+        squares = plan.squares(tensors)
+        if config.norm_group is not None:
+            squares = shards.total(squares, (config.norm_group,), plan.device)
+        # Any other schedule is a Python function, which needs to know on the host whether the step counts.
+        hands_off = config.schedule is None or isinstance(config.schedule, Schedule) or is_capturing()
+        return squares if plan.queued and hands_off else float(squares)
+
+
+def members_of(groups: list[dict[str, Any]], methods: list[Any]) -> list[Member]:
+    members: list[Member] = []
+    for index, (group, method) in enumerate(zip(groups, methods, strict=True)):
+        names = group.get("param_names", ())
+        for i in range(len(group["params"])):
+            name = f"parameter {names[i]!r}" if i < len(names) else f"parameter {i} of group {index}"
+            members.append(Member(name, len(members), index, group, method))
+    return members
+
+
+def _check_capture(plan: Plan, groups: list[dict[str, Any]]) -> None:
+    if not is_capturing():
+        return
+    if not plan.queued:
+        raise RuntimeError("a CUDA graph can capture only the Triton kernel, which needs dense CUDA parameters")
+    if not all(group.get("capturable", "clock" not in group) for group in groups):
+        raise RuntimeError("to capture step() in a CUDA graph, construct the optimizer with capturable=True")

@@ -1,0 +1,242 @@
+"""A parameter's state: which tensors it has, and how it gets there from any other format, layout or device."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dwindle import formats
+from dwindle.formats import CODES, FLOATS, HALFWAY, Format, Weights
+from dwindle.kernels import choice
+from dwindle.kernels.element import BITS, Method, Variant
+from dwindle.kernels.fingerprints import PLAIN, is_backed
+from dwindle.kernels.tensor import TORCH, SerialKernel, TensorKernel, load, pieces, unload
+from dwindle.optim import shards
+
+EXTRA = "weight_extra"
+CODE = formats.Unsigned16.suffix
+CPU = torch.device("cpu")
+REAL = {getattr(torch, name): name for name in FLOATS} | {torch.complex64: "float32", torch.complex128: "float64"}
+
+
+class Layout(NamedTuple):
+    """How one parameter is stepped, and what its state must then hold."""
+
+    variant: Variant
+    kernel: Any
+    arrays: dict[str, torch.dtype]
+    tallies: dict[str, float]  # With their starting values.
+    tally_device: torch.device
+
+
+def layout_of(param: Tensor, method: Method, name: str) -> Layout:
+    part, grad = shards.local(param), param.grad
+    if part.dtype not in REAL:
+        raise TypeError(f"{name} is {part.dtype}: use float64, float32, bfloat16, float16, complex64 or complex128")
+    if part.layout != torch.strided or part.is_nested:
+        raise TypeError(f"{name} is not a dense tensor: make it one with to_dense()")
+    grad_dtype = (getattr(param, "grad_dtype", None) if grad is None else grad.dtype) or part.dtype
+    if grad_dtype not in REAL or grad_dtype.is_complex != part.is_complex():
+        raise TypeError(f"{name} is {part.dtype}, and its gradient is {grad_dtype}: cast the gradient")
+    kind = SerialKernel if type(part) not in PLAIN else None if is_dense(part) else TensorKernel
+    return _layout(method, part.dtype, grad_dtype, part.device, kind, torch.get_default_dtype(), choice.forced())
+
+
+@cache
+def _layout(
+    method: Method,
+    dtype: torch.dtype,
+    grad: torch.dtype,
+    device: torch.device,
+    kernel: Any,
+    default: torch.dtype,
+    _: Any,
+) -> Layout:
+    narrow = BITS[REAL[dtype]] == 16
+    moments = "bfloat16" if narrow else REAL[dtype]
+    if method.moments and not dtype.is_complex:
+        moments = method.moments
+    weights = Weights(FLOATS[REAL[dtype]], formats.EXTRAS[method.weight_bits or 16] if narrow else None)
+    slots = {key: formats.moment_format(slot, moments) for key, slot in method.rule.slots.items()}
+    tally = "float64" if default == torch.float64 else "float32"  # As in torch.
+    variant = Variant(
+        method._replace(moments=None, weight_bits=None), weights, FLOATS[REAL[grad]], (*slots.values(),), tally
+    )
+
+    arrays = {EXTRA: getattr(torch, weights.extra)} if weights.extra else {}
+    arrays |= {key + f.suffix: dtype if dtype.is_complex else getattr(torch, f.dtype) for key, f in slots.items()}
+    # torch's SGD counts no steps, but stochastic rounding and a skipped first step both need the count.
+    tallies = ({"step": 0.0} if variant.stochastic or method.clipped else {}) | method.rule.tallies
+    kernel = kernel or choice.kernel_for(variant, device)
+    return Layout(variant, kernel, arrays, tallies, device if kernel.queued else CPU)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill one run of memory, in any order."""
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def check_readable(tensor: Tensor, name: str) -> None:
+    if type(tensor) in PLAIN and tensor.layout == torch.strided and not is_backed(tensor):
+        raise RuntimeError(f"{name} has lost its memory (its storage was freed or shrunk): restore it before the step")
+
+
+def check_param(param: Tensor, name: str) -> None:
+    part = shards.local(param)
+    check_readable(part, name)
+    if not is_dense(part) and any(n > 1 and not stride for n, stride in zip(part.shape, part.stride(), strict=True)):
+        raise RuntimeError(f"{name} is an expanded view, whose elements share memory: clone() it")
+    if part.is_conj() or part.is_neg():
+        raise RuntimeError(f"{name} is a lazily conjugated or negated view: clone() it")
+    if shards.is_partial(param):
+        raise RuntimeError(f"{name} is a Partial DTensor: redistribute it to Shard or Replicate")
+
+
+def check_state(param: Tensor, state: Mapping[str, Any], layout: Layout, name: str) -> None:
+    slots = layout.variant.method.rule.slots
+    for key, value in state.items():
+        if key in ("step", *layout.tallies):
+            if not isinstance(value, int | float | Tensor) or (isinstance(value, Tensor) and value.numel() != 1):
+                raise ValueError(f"the {key} of {name} must be one number, not {value!r}")
+            check_readable(value, f"the {key} of {name}")  # type: ignore[arg-type]
+        elif value is not None and isinstance(key, str) and (key == EXTRA or key.removesuffix(CODE) in slots):
+            _check_array(param, value, key, f"the {key} of {name}")
+    stored = [_format(key, t) for slot in slots for key, t in _find(state, slot)]
+    if formats.Ratio8() in stored and stored[1:2] != [formats.Unsigned16()]:
+        raise ValueError(f"the state of {name} has a compact first moment without its second: restore both or clear it")
+
+
+def _check_array(param: Tensor, value: Any, key: str, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.shape != param.shape:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, and the parameter has {tuple(param.shape)}: "
+            "use this model's state, in the same order, or clear this parameter's"
+        )
+    coded = key == EXTRA or key.endswith(CODE)
+    known = value.dtype in (torch.int8, torch.int16) if coded else value.dtype in REAL
+    if not known or value.is_complex() != param.is_complex() or value.layout != torch.strided:
+        raise ValueError(f"{name} is {value.dtype}, which it is never stored as: do not cast an optimizer's state")
+    if value.is_meta > param.is_meta or shards.is_distributed(value) > shards.is_distributed(param):
+        raise ValueError(f"{name} is a meta or distributed tensor, and the parameter is not: gather its values first")
+    check_readable(shards.local(value), name)
+
+
+def is_ready(param: Tensor, state: Mapping[str, Any], layout: Layout) -> bool:
+    """Whether a kernel can take this state as it is."""
+    arrays = all(_fits(param, state.get(key), dtype) for key, dtype in layout.arrays.items())
+    return arrays and all(_is_tally(state.get(key), layout) for key in _tally_keys(state, layout))
+
+
+@torch.no_grad()
+@torch.inference_mode(False)  # The state outlives the block that the first step may be in.
+def made_ready(
+    param: Tensor, state: Mapping[str, Any], layout: Layout, group: Mapping[str, Any], copy: bool = False
+) -> dict[str, Any]:
+    """A checked `state`, completed and converted. With `copy` it shares no tensor with the old one."""
+    rule, part = layout.variant.method.rule, shards.local(param)
+    found = {slot: pair for slot in rule.slots for pair in _find(state, slot)}
+    new: dict[str, Any] = {}
+    for key in _tally_keys(state, layout):
+        value = state.get(key, float(bool(found)) if key == "step" else layout.tallies.get(key))
+        if rule.slots and not found and not rule.tallies:
+            value = 0.0  # torch's SGD starts afresh when momentum is turned on.
+        keep = not copy and _is_tally(value, layout)
+        new[key] = value if keep else make_tally(float(value), layout)
+
+    same_formats = all(key in layout.arrays and t.dtype == layout.arrays[key] for key, t in found.values())
+    convert = not same_formats or any(group[start] for slot, start in rule.starts.items() if slot not in found)
+    for key, dtype in layout.arrays.items():
+        old = None if convert and key != EXTRA else state.get(key)
+        if not copy and _fits(param, old, dtype):
+            new[key] = old
+            continue
+        fresh = torch.zeros_like(part, dtype=dtype)
+        if old is not None:  # Only the extra bits can differ in dtype here.
+            source = shards.local_like(param, old)
+            fresh.copy_(source if source.dtype == dtype else _resized(source, dtype))
+        new[key] = shards.spread_like(param, fresh)
+    if convert:
+        sources = [
+            (_format(*found[slot]), shards.local_like(param, found[slot][1]))
+            if slot in found
+            else _constant(part, group[rule.starts[slot]] if slot in rule.starts else 0.0)
+            for slot in rule.slots
+        ]
+        targets = [shards.local(new[key]) for key in layout.arrays if key != EXTRA]
+        recode(sources, list(zip(layout.variant.moments, targets, strict=True)))
+    replaced = {EXTRA, *new, *rule.slots, *(slot + CODE for slot in rule.slots)}
+    return new | {key: value for key, value in state.items() if key not in replaced}
+
+
+def make_tally(value: float, layout: Layout) -> Tensor:
+    return torch.full((), value, dtype=getattr(torch, layout.variant.tally), device=layout.tally_device)
+
+
+def recode(sources: list[tuple[Format, Tensor]], targets: list[tuple[Format, Tensor]]) -> None:
+    """Write a parameter's moments in other formats, to the nearest value, a piece at a time."""
+    (old, read), (new, written) = zip(*sources, strict=True), zip(*targets, strict=True)
+    for parts in pieces([*written, *(t.resolve_conj().resolve_neg() for t in read)]):
+        codes = [load(part.to(written[0].device)) for part in parts[len(written) :]]
+        codes = formats.encode_moments(TORCH, new, formats.decode_moments(TORCH, old, codes), HALFWAY, HALFWAY)
+        for part, code in zip(parts, codes, strict=False):
+            part.copy_(unload(code, part.dtype))
+
+
+def stored_moments(state: Mapping[str, Any], slots: Iterable[str]) -> dict[str, tuple[Format, Tensor]]:
+    return {slot: (_format(key, t), t) for slot in slots for key, t in _find(state, slot)}
+
+
+def _find(state: Mapping[str, Any], slot: str) -> list[tuple[str, Tensor]]:
+    return [(key, state[key]) for key in (slot, slot + CODE) if state.get(key) is not None][:1]
+
+
+def _format(key: str, tensor: Tensor) -> Format:
+    return CODES[str(tensor.dtype).removeprefix("torch.")] if key.endswith(CODE) else FLOATS[REAL[tensor.dtype]]
+
+
+def _constant(like: Tensor, value: float) -> tuple[Format, Tensor]:
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    one = torch.full((), complex(value, value) if like.is_complex() else value, dtype=dtype, device=like.device)
+    return FLOATS[REAL[dtype]], one.expand(like.shape)
+
+
+def _resized(extra: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.int16:
+        return extra.to(dtype) << 8
+    return (extra.clamp(max=0x7F7F) + 0x80) >> 8
+
+
+def _tally_keys(state: Mapping[str, Any], layout: Layout) -> list[str]:
+    return [key for key in layout.variant.tallies if key in layout.tallies or key in state]
+
+
+def _is_tally(value: Any, layout: Layout) -> bool:
+    if type(value) not in PLAIN or value.dim() or not is_backed(value) or value.is_neg():
+        return False
+    return value.dtype == getattr(torch, layout.variant.tally) and value.device == layout.tally_device
+
+
+def _fits(param: Tensor, tensor: Any, dtype: torch.dtype) -> bool:
+    if not isinstance(tensor, Tensor) or tensor.dtype != dtype or tensor.shape != param.shape:
+        return False
+    if getattr(tensor, "placements", None) != getattr(param, "placements", None):
+        return False
+    part, mine = shards.local(param), shards.local(tensor)
+    if (type(mine) in PLAIN) != (type(part) in PLAIN):
+        return type(part) not in PLAIN
+    if mine.device != part.device or mine.shape != part.shape or mine.layout != torch.strided:
+        return False
+    if type(mine) in PLAIN and (mine.is_neg() or mine.is_conj() or not is_backed(mine)):
+        return False
+    return is_dense(mine) and (not is_dense(part) or same_order(part, mine))
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    strides = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return a.stride() == b.stride() or not a.numel() or all(n == 1 or i == j for n, i, j in strides)
