@@ -1,1 +1,12 @@
 """The paper's network, data and experiments: what `dwindle train` and `dwindle study` run."""
+
+from importlib.util import find_spec
+
+
+def require_extra(extra: str) -> None:
+    modules = {"study": ("matplotlib", "PIL", "sklearn", "tqdm"), "ray": ("ray",)}[extra]
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise ImportError(
+            f"this needs the {extra} extra ({', '.join(missing)} not found): "
+            f'run `pip install ".[{extra}]"` in your clone of dwindle'
+        )

@@ -89,3 +89,15 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
     layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer
+
+
+class ConvNet(nn.Sequential):
+    """Four convolutions with BatchNorm. It is not the paper's, but a grid of it fits on a laptop."""
+
+    def __init__(self, width: int = 16, classes: int = 10) -> None:
+        layers: list[nn.Module] = []
+        inputs = 3
+        for outputs, stride in (width, 1), (2 * width, 2), (2 * width, 1), (4 * width, 2):
+            layers += _convolution(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
+            inputs = outputs
+        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))

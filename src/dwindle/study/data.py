@@ -1,0 +1,139 @@
+"""The images that a run uses: found, split, cut down and resized, the same way for every seed."""
+
+import hashlib
+import math
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from dwindle.study import folders, official
+from dwindle.study.settings import NAMED_DATA, Settings
+from dwindle.study.source import Source, Split
+
+TEST_FRACTION = 0.2  # Held out where the data has no test split.
+
+
+class Selection(NamedTuple):
+    """The settings that decide which pixels a run sees."""
+
+    data: str
+    image_size: int
+    train_size: int | None
+    eval_size: int | None
+    validation: float
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Selection":
+        return cls(*(getattr(settings, name) for name in cls._fields))
+
+
+class Data(NamedTuple):
+    name: str
+    classes: tuple[str, ...]
+    train: Split
+    validation: Split
+    test: Split
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    top: int
+    fingerprint: str  # Of the content, so that moved data is the same data and edited data is not.
+
+    def epoch_steps(self, settings: Settings) -> int:
+        return math.ceil(len(self.train.labels) / settings.batch_size)
+
+
+def load(selection: Selection) -> Data:
+    source = _source(selection.data)
+    train, validation, test = _shuffled(source.train), source.validation, source.test
+    if test is None:
+        test, train = _hold_out(train, TEST_FRACTION)
+    if validation is None:
+        validation, train = _hold_out(train, selection.validation)
+    if np.unique(train.labels).size < np.unique(source.train.labels).size:
+        raise ValueError(
+            f"{selection.data} has too few images to train on every class once some are held out"
+        )
+    train, validation, test = splits = [
+        Split(_pixels(split.images[:limit], selection.image_size), split.labels[:limit])
+        for split, limit in (
+            (train, selection.train_size),
+            (_shuffled(validation), selection.eval_size),
+            (_shuffled(test), selection.eval_size),
+        )
+    ]
+    mean, std = source.statistics or _statistics(train.images)
+    digest = hashlib.sha256(repr((len(source.classes), mean, std, source.top)).encode())
+    for split in splits:
+        digest.update(repr(split.images.shape).encode())
+        digest.update(split.images.reshape(-1).data)
+        digest.update(split.labels.astype("<i8").tobytes())
+    name = selection.data if selection.data in NAMED_DATA else Path(selection.data).resolve().name
+    return Data(name, source.classes, train, validation, test, mean, std, source.top, digest.hexdigest()[:16])
+
+
+def _source(data: str) -> Source:
+    if data in NAMED_DATA:
+        return {"digits": _digits, "cifar10": official.cifar10, "imagenet32": official.imagenet32}[data]()
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise ValueError(
+            f"there is no data at {data}: give a folder of images by class, or one of {', '.join(NAMED_DATA)}"
+        )
+    files = [path] if path.is_file() else official.official_files(path)
+    return official.read_official(files) if files else folders.read_folder(path)
+
+
+def _digits() -> Source:
+    from sklearn.datasets import load_digits  # A second's import that other data does not need.
+
+    digits = load_digits()
+    grey = (digits.images * (255 / 16)).round().astype(np.uint8)
+    return Source(tuple("0123456789"), Split(grey[..., None].repeat(3, axis=-1), digits.target))
+
+
+def _shuffled(split: Split) -> Split:
+    """A fixed order that opens with one image of each class, and gives each its share of any stretch."""
+    order = np.random.RandomState(0).permutation(len(split.labels))  # This generator's stream never changes.
+    order = order[np.argsort(split.labels[order], kind="stable")]
+    _, starts, counts = np.unique(split.labels[order], return_index=True, return_counts=True)
+    place = (np.arange(len(order)) - starts.repeat(counts)) / counts.repeat(counts)
+    return split.take(order[np.argsort(place, kind="stable")])
+
+
+def _hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
+    kept = len(split.labels) - math.ceil(round(len(split.labels) * fraction, 6))
+    return split.take(slice(kept, None)), split.take(slice(kept))
+
+
+def _pixels(images: np.ndarray, size: int) -> np.ndarray:
+    if images.shape[1:] == (size, size, 3):
+        return np.ascontiguousarray(images)
+    pixels = np.empty((len(images), size, size, 3), np.uint8)
+
+    def fill(indices: range) -> int:
+        for index in indices:
+            image = images[index]
+            is_file = isinstance(image, Path)
+            pixels[index] = (
+                folders.decode(image, size) if is_file else folders.resized(Image.fromarray(image), size)
+            )
+        return len(indices)
+
+    chunks = [range(len(images))[start : start + 64] for start in range(0, len(images), 64)]
+    # Pillow decodes and resizes outside the interpreter's lock.
+    with (
+        ThreadPoolExecutor(4) as pool,
+        tqdm(desc="reading", total=len(images), unit="image", delay=3, leave=False, disable=None) as bar,
+    ):
+        for count in pool.map(fill, chunks):
+            bar.update(count)
+    return pixels
+
+
+def _statistics(images: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    sample = images[: 1 + 2**22 // images.shape[1] ** 2].reshape(-1, 3)
+    return tuple(sample.mean(0).round(1).tolist()), tuple(sample.std(0).clip(1).round(1).tolist())

@@ -1,0 +1,130 @@
+"""What a run leaves behind: its record, and until it finishes its checkpoint."""
+
+import hashlib
+import io
+import json
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dwindle.study.data import Selection
+from dwindle.study.settings import Settings
+from dwindle.study.storage import write
+
+# Of records, checkpoints and the results table. It is part of each run's key, so raise it too when the
+# same settings would train differently.
+VERSION = 1
+
+
+class Evaluation(NamedTuple):
+    """Errors are fractions. A loss that is not finite, or a split with no images, gives None."""
+
+    step: int
+    epoch: float
+    seconds: float  # Spent in training steps.
+    cycle_ended: bool
+    diverged: bool
+    train_loss: Any
+    validation_error: Any
+    validation_loss: Any
+    test_error: Any
+    test_loss: Any
+
+
+class Record(NamedTuple):
+    settings: Settings
+    data_name: str
+    fingerprint: str
+    top: int
+    epoch_steps: int
+    ran_in: str  # The precision that was used.
+    history: list[Evaluation]
+
+    @property
+    def key(self) -> str:
+        return run_key(self.settings, self.fingerprint)
+
+    @property
+    def diverged(self) -> bool:
+        return self.history[-1].diverged
+
+    @property
+    def result(self) -> Evaluation:
+        """That of the weights to keep: those at the end of the last full cycle, or else the last."""
+        return next(
+            (row for row in reversed(self.history) if row.cycle_ended and not row.diverged), self.history[-1]
+        )
+
+    def as_dict(self) -> dict[str, Any]:
+        history = [row._asdict() for row in self.history]
+        return {"version": VERSION, **self._asdict(), "settings": vars(self.settings), "history": history}
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> "Record":
+        if content["version"] != VERSION:
+            raise ValueError(f"its format is version {content['version']}, and this dwindle reads {VERSION}")
+        parts: dict[str, Any] = {
+            "settings": Settings(**content["settings"]),
+            "history": [Evaluation(**row) for row in content["history"]],
+        }
+        return cls(**{name: content[name] for name in cls._fields} | parts)
+
+
+def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
+    """All that decides a run's result. The fingerprint stands for every setting that selects the images."""
+    return {name: value for name, value in vars(settings).items() if name not in Selection._fields} | {
+        "images": fingerprint
+    }
+
+
+def run_key(settings: Settings, fingerprint: str) -> str:
+    content = json.dumps([VERSION, identity(settings, fingerprint)], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+
+def pack(content: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getvalue()
+
+
+def unpack(content: bytes) -> dict[str, Any]:
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record_file, self.checkpoint_file = path / "result.json", path / "checkpoint.pt"
+
+    def record(self) -> Record | None:
+        """The finished run's record."""
+        if not self.record_file.exists():
+            return None
+        try:
+            return Record.from_dict(json.loads(self.record_file.read_bytes()))
+        except (ValueError, KeyError, TypeError) as error:
+            raise _unreadable(self.record_file, error) from error
+
+    def checkpoint(self) -> dict[str, Any] | None:
+        if not self.checkpoint_file.exists():
+            return None
+        try:
+            checkpoint = unpack(self.checkpoint_file.read_bytes())
+            Record.from_dict(checkpoint["record"])
+        except (ValueError, LookupError, TypeError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+            raise _unreadable(self.checkpoint_file, error) from error
+        return checkpoint
+
+    def finish(self, record: Record) -> None:
+        write(self.record_file, json.dumps(record.as_dict(), allow_nan=False).encode())
+        self.checkpoint_file.unlink(missing_ok=True)
+
+
+def _unreadable(path: Path, error: Exception) -> ValueError:
+    reason = str(error).partition("\n")[0].partition(". ")[0]
+    return ValueError(
+        f"{path} cannot be read ({reason}): move it away to run that training again, or give another --out"
+    )
