@@ -54,9 +54,7 @@ def convert(
     source, target = unit_of(source), unit_of(target)
     value = _number("the decay", value)
     if not (0 < value <= math.inf if source == "timescale" else 0 <= value < math.inf):
-        raise ValueError(
-            f"{value} is no {source} decay: a timescale is above 0, and other units are 0 or more"
-        )
+        raise ValueError(f"{value} is no {source} decay: a timescale is above 0, and other units are 0 or more")
     if keep not in ("normalized", "timescale"):
         raise ValueError(f"keep= is 'normalized' or 'timescale', not {keep!r}")
     old = _Run.checked("", lr, steps, epochs, examples, batch_size)
@@ -146,9 +144,7 @@ class _Run:
             if self.epochs:
                 return {"steps": self.epochs * self.epoch()}
             if self.steps is None:
-                raise Missing(
-                    "the run's length is unknown: give steps=, or epochs=, examples= and batch_size="
-                )
+                raise Missing("the run's length is unknown: give steps=, or epochs=, examples= and batch_size=")
             return {"steps": self.steps}
         return {}
 

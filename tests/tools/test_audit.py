@@ -13,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import dwindle
 from dwindle import audit
 from dwindle.cli import main
 
@@ -121,8 +122,7 @@ def test_optax():
     makers = {
         name: make
         for name, make in inspect.getmembers(optax, inspect.isfunction)
-        if "learning_rate" in (keys := inspect.signature(make).parameters)
-        and "weight_decay" in str(list(keys))
+        if "learning_rate" in (keys := inspect.signature(make).parameters) and "weight_decay" in str(list(keys))
     }
     check(
         makers | {"adam": optax.adam, "rmsprop": optax.rmsprop},
@@ -169,9 +169,7 @@ class Custom(torch.optim.Adam):
 
 
 @given(
-    st.sampled_from(
-        [(1, 1, "torch"), (0, 1, "paper"), (0, 0, "constant"), (1, 2, "corrected"), (0, 2, None)]
-    ),
+    st.sampled_from([(1, 1, "torch"), (0, 1, "paper"), (0, 0, "constant"), (1, 2, "corrected"), (0, 2, None)]),
     st.sampled_from([1, 1, 0.1, 0.98, 2]),
 )
 def test_a_convention_is_named_only_when_it_is_exact(scaling, factor):
@@ -202,6 +200,39 @@ def test_what_rounding_does_to_torchs_adamw():
     assert report.default == 0.01
     assert report.bfloat16 == 0
     assert report.small_rates == pytest.approx({2e-5: 0.95, 1e-5: 1.15, 5e-6: 1.72, 2e-6: 0}, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        torch.optim.AdamW,
+        partial(torch.optim.Adam, betas=(0.8, 0.9)),
+        partial(torch.optim.SGD, momentum=0.9),
+        torch.optim.SGD,
+        partial(torch.optim.RAdam, decoupled_weight_decay=True),
+        partial(Custom, removed=lambda p, alpha, eta, w: eta * w * p),
+        partial(Custom, removed=lambda p, alpha, eta, w: 2 * alpha * eta**2 * w * p),
+    ],
+)
+def test_the_suggested_call_takes_the_same_steps(make):
+    def train(build):
+        torch.manual_seed(0)
+        p = torch.randn(5, requires_grad=True)
+        optimizer = build([p])
+        for lr in (0.1, 0.05, 0.02):
+            optimizer.param_groups[0]["lr"], p.grad = lr, torch.randn(5)
+            optimizer.step()
+        return p
+
+    call = audit(make).call
+    ours = train(lambda params: eval(call, {"dwindle": dwindle, "params": params, "lr": 0.1, "w": 0.3}))
+    torch.testing.assert_close(ours, train(lambda params: make(params, lr=0.1, weight_decay=0.3)))
+
+
+def test_our_own_decay_survives():
+    report = audit(dwindle.AdamW, argument="decay")
+    assert (report.kind, report.convention) == PAPER
+    assert [report.bfloat16, *report.small_rates.values()] == pytest.approx([1] * 5, abs=0.02)
 
 
 def test_a_default_is_reported_only_if_it_acts_as_one():

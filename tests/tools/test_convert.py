@@ -30,9 +30,7 @@ lengths = st.integers(1, 10**8)
     ],
 )
 def test_the_papers_usual_decay(budget, target, value):
-    assert convert(0.05, source="normalized", target=target, lr=1e-3, **budget) == pytest.approx(
-        value, rel=1e-4
-    )
+    assert convert(0.05, source="normalized", target=target, lr=1e-3, **budget) == pytest.approx(value, rel=1e-4)
 
 
 @given(decays, units, units, units, rates, lengths)

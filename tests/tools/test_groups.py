@@ -29,9 +29,7 @@ class Marking(nn.Module):
 def decayed(model, **options):
     """The names in the first group, after checking that the groups hold each trainable parameter once."""
     first, second = param_groups(model, **options)
-    named = [
-        pair for g in (first, second) for pair in zip(g["param_names"], map(id, g["params"]), strict=True)
-    ]
+    named = [pair for g in (first, second) for pair in zip(g["param_names"], map(id, g["params"]), strict=True)]
     assert sorted(named) == sorted((n, id(p)) for n, p in model.named_parameters() if p.requires_grad)
     assert "weight_decay" not in first
     assert second["weight_decay"] == 0
@@ -170,9 +168,7 @@ def test_lora_of_rank_one():
     assert param_groups(model)[1]["params"]
 
 
-@pytest.mark.parametrize(
-    "name", ["resnet10t", "test_vit", "test_convnext", "test_nfnet", "swinv2_tiny_window8_256"]
-)
+@pytest.mark.parametrize("name", ["resnet10t", "test_vit", "test_convnext", "test_nfnet", "swinv2_tiny_window8_256"])
 def test_timm(timm, name):
     with torch.device("meta"):
         model = timm.create_model(name)

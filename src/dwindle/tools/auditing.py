@@ -70,9 +70,7 @@ class Audit:
         """The fraction of a weight that one step removes, as a formula."""
         if self._shrink is None:
             return None
-        return (
-            "" if self._shrink.factor == 1 else f"{self._shrink.factor:g}·"
-        ) + self._shrink.scaling.formula
+        return ("" if self._shrink.factor == 1 else f"{self._shrink.factor:g}·") + self._shrink.scaling.formula
 
     @cached_property
     def default(self) -> float | None:

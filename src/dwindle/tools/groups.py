@@ -38,9 +38,7 @@ def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iter
     any of its uses is. Frozen parameters are left out.
     """
     if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"param_groups takes the model itself, a torch.nn.Module, not a {type(model).__name__}"
-        )
+        raise TypeError(f"param_groups takes the model itself, a torch.nn.Module, not a {type(model).__name__}")
     reasons = dict.fromkeys(_marked(model), "marked by the model")
     for pattern in [spare] if isinstance(spare, str) else spare:
         named = [p for name, p in _plain_names(model) if _matches(name, pattern, anywhere=True)]

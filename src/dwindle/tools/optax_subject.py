@@ -14,6 +14,8 @@ import optax
 
 from dwindle.tools.probing import Array, Step
 
+_QUICK = {"xla_backend_optimization_level": 0}  # Compiling is nearly all of the time here.
+
 
 @dataclass
 class OptaxSubject:
@@ -40,12 +42,13 @@ class OptaxSubject:
             return np.asarray(new["kernel"]).astype(float)
 
         params = tree(weights)
+        state: Any = None
         rates = [lr * eta for eta in schedule]
         with warnings.catch_warnings(action="ignore"):
             try:
                 optimizer = build(lambda count: jnp.asarray(rates)[count])
                 state = optimizer.init(params)
-                update = jax.jit(partial(_update, optimizer))
+                update = jax.jit(partial(_update, optimizer), compiler_options=_QUICK)
                 update(params, state, params)
                 updates: Iterator[Any] = iter([update] * len(rates))
             except TypeError:

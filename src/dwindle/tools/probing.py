@@ -116,13 +116,9 @@ def classify(subject: Subject) -> Finding:
     if coupled:
         return Finding("l2")
     before = paths[:, :-1]
-    fractions = (effect * before).sum(axis=(2, 3), keepdims=True) / (before**2).sum(
-        axis=(2, 3), keepdims=True
-    )
+    fractions = (effect * before).sum(axis=(2, 3), keepdims=True) / (before**2).sum(axis=(2, 3), keepdims=True)
     if agree(fractions * before, effect, effect):
-        return Finding(
-            "other", remark="every weight loses the same fraction, but no known rule gives its size"
-        )
+        return Finding("other", remark="every weight loses the same fraction, but no known rule gives its size")
     return Finding("other")
 
 
@@ -165,7 +161,7 @@ def kept_at_rate(subject: Subject, shrink: Shrink, lr: float) -> float:
     """The part of a shrink of 0.01·lr that reaches float32 weights under noisy gradients."""
     random = np.random.default_rng(0)
     weights = random.normal(0, 0.02, (128, 128)).astype(np.float32).astype(float)
-    return _kept(subject, shrink, weights, random.normal(0, 1, (30, 128, 128)), lr, 0.01 * lr, "float32")
+    return _kept(subject, shrink, weights, random.normal(0, 1, (80, 128, 128)), lr, 0.01 * lr, "float32")
 
 
 def _kept(

@@ -4,7 +4,7 @@ import inspect
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dwindle.tools.probing import OFF, SETTINGS, WEIGHTS, Array, Step, agree, trajectory
 
@@ -26,21 +28,37 @@ _RULES = {
 }
 
 
+class _Alone(TorchDispatchMode):
+    """Refuses collectives: the other ranks would take them for part of the training."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("its step talks to other ranks")
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def sandbox(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """For running somebody's optimizer on the side: the same random numbers each time, and none used up."""
+    """For running an optimizer on the side: it repeats, uses up no random numbers, and no hook sees it."""
     others = {device for device in devices if device.type != "cpu"}
     kind = next((device.type for device in others), "cuda")
     states = random.getstate(), np.random.get_state()
+    registries: tuple[dict[int, Any], ...] = (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    hooks = [(live, dict(live)) for live in registries]
     try:
+        for live, _ in hooks:
+            live.clear()
         with (
             torch.random.fork_rng(others, device_type=kind),
             torch.compiler.set_stance("force_eager"),  # torchao would compile again for each decay.
             warnings.catch_warnings(action="ignore"),
+            _Alone() if torch.distributed.is_available() and torch.distributed.is_initialized() else nullcontext(),
         ):
             torch.default_generator.manual_seed(0)
             yield
     finally:
+        for live, saved in hooks:
+            live.update(saved)
         random.setstate(states[0])
         np.random.set_state(states[1])
 
@@ -49,9 +67,7 @@ def sandbox(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 class TorchSubject:
     make: Callable[..., Any]  # Takes the parameters, `lr` and, optionally, `weight_decay`.
 
-    def build(
-        self, weights: Array, lr: float, decay: float | None, dtype: str = "float32"
-    ) -> tuple[Any, Any]:
+    def build(self, weights: Array, lr: float, decay: float | None, dtype: str = "float32") -> tuple[Any, Any]:
         p = torch.nn.Parameter(torch.tensor(weights, dtype=getattr(torch, dtype), device="cpu"))
         return p, self.make([p], lr=lr, **({} if decay is None else {"weight_decay": decay}))
 
@@ -102,9 +118,7 @@ class TorchSubject:
                 group = {"momentum": group["betas"][0], **group}
             cls = getattr(torch.optim, name)
             defaults = inspect.signature(cls).parameters
-            settings = {
-                k: group[k] for k in (*keys, "maximize") if group.get(k) not in (None, defaults[k].default)
-            }
+            settings = {k: group[k] for k in (*keys, "maximize") if group.get(k) not in (None, defaults[k].default)}
             try:
                 theirs = trajectory(TorchSubject(partial(cls, **settings)), lr, OFF)
             except (ValueError, TypeError):
