@@ -1,22 +1,25 @@
 import os
+import sys
 import warnings
+from importlib.util import find_spec
+from unittest.mock import MagicMock
 
 import pytest
-import torch
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # bitsandbytes looks for kernels on the Hub when imported.
 
 
 @pytest.fixture(scope="session")
 def timm():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Whatever its imports have to say.
-        try:
-            import torchvision  # noqa: F401
-        except RuntimeError:
-            # PyPI's torchvision is built for CUDA. Beside a CPU torch its operators do not load, and it then
-            # fails on these two, which timm does not use.
-            for name in ("nms", "qnms"):
-                torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    """The real timm. It imports torchvision, which its models and optimizers do not use.
+
+    PyPI's torchvision does not load beside a CPU build of torch, and then breaks transformers too. So where
+    it is not installed, a blank takes its place for the length of the import.
+    """
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
+        if not find_spec("torchvision"):
+            blank = MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (), {}))
+            for part in ("", ".ops.misc", ".datasets", ".transforms", ".transforms.functional"):
+                patch.setitem(sys.modules, f"torchvision{part}", blank)
         import timm.optim
     return timm
