@@ -1,5 +1,6 @@
 """What a step hands to a kernel."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -10,7 +11,6 @@ from dwindle.kernels.element import Shared
 
 ETA, CYCLE_STEPS, MAX_GRAD_NORM, GRAD_SQUARES = range(len(Shared._fields))
 ABSENT = -1  # The address of a gradient that is None.
-SKIPPED = "a step was skipped, because the norm of its gradients is NaN or infinite: see optimizer.grad_norm"
 
 
 class Entry(NamedTuple):
@@ -37,7 +37,7 @@ class Settings:
 
     def put(self, row: int, column: int, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
-            self.live[row, column] = value
+            self.live[row, column], self.cells[row, column] = value, math.nan
         else:
             self.cells[row, column] = value
             if self.live:

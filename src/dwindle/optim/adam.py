@@ -113,5 +113,6 @@ class AdamWR(AdamW):
     ) -> None:
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, foreach=foreach, capturable=capturable,
-            differentiable=differentiable, fused=fused, **with_restarts(options, first_cycle, cycle_mult, floor, warmup),
+            differentiable=differentiable, fused=fused,
+            **with_restarts(options, first_cycle, cycle_mult, floor, warmup),
         )  # fmt: skip

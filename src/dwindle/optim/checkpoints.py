@@ -129,7 +129,7 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
     if mine != theirs:
         if saved["weight_decay"]:
             notes.append(
-                f"group {index}: the checkpoint's decay is {kinds[theirs]}, so the constructor's {kinds[mine]} decay stays."
+                f"group {index}: the checkpoint's decay is {kinds[theirs]}, so your {kinds[mine]} decay stays."
             )
         return ours | {key: value for key, value in taken.items() if key not in decay.KEYS}
     # These describe the constructor's amount, and not the checkpoint's. The keys stay, for Distributed Checkpoint.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dwindle import checks
+from dwindle.kernels.queued import is_capturing, keep_for_replay
 from dwindle.kernels.table import CYCLE_STEPS, ETA
 from dwindle.kernels.tensor import TORCH
 from dwindle.optim.groups import WELL_ABOVE_ONE, Group, GroupReader
@@ -49,6 +50,8 @@ class Clock:
                 self.count = now(groups)
                 self.tensor = torch.full((), self.count, dtype=torch.float64, device=device)
             eta, length = self._device_pace(self.tensor)
+            if is_capturing():
+                keep_for_replay(self.tensor)
         settings.put(0, ETA, eta)
         settings.put(0, CYCLE_STEPS, length)
         if self._past_end() and "end" not in self.reader.warned and not (device and is_capturing()):
@@ -78,7 +81,3 @@ class Clock:
                 raise
         start, end = schedule.cycle(TORCH, clock) or (0, 1)
         return schedule.at(TORCH, clock), end - start
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -92,10 +92,11 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        capturable: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(
-            params, options, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,
+            params, {**options, "capturable": capturable}, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay,
             initial_accumulator_value=initial_accumulator_value, eps=eps, foreach=foreach, maximize=maximize,
             differentiable=differentiable, fused=fused,
         )  # fmt: skip

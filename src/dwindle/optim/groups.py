@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -22,6 +23,7 @@ Group = dict[str, Any]
 STORAGE = {"moments": formats.MOMENTS, "weight_bits": formats.WEIGHT_BITS}
 SWITCHES = ("amsgrad", "nesterov", "centered", "maximize", "decoupled_weight_decay", *decay.FLAGS)
 WELL_ABOVE_ONE = 1.5
+NO_RATE = (math.inf, 0.0)  # Bounds that no rate is within.
 ROUNDED_ZERO = -1e-12  # A scheduler that works from its last rate can end just below zero.
 
 
@@ -109,7 +111,7 @@ class GroupReader:
         self.methods: list[Any] = [None] * len(groups)
         self.copies = [group | {"stale": object()} for group in groups]
         # A rate outside of its bounds needs a closer look.
-        self.bounds = [(math.inf, 0.0)] * len(groups)
+        self.bounds = [NO_RATE] * len(groups)
         self.peaks = [float(group["lr"]) if isinstance(group["lr"], float) else 0.0 for group in groups]
         self.layout: object = object()  # Replaced whenever a plan would have to be.
         self.sizes: list[int] = []
@@ -120,9 +122,7 @@ class GroupReader:
         if len(groups) != len(self.copies):
             self._start(optimizer)
         cells, params, sizes = self.settings.cells, [], []
-        row = 0
-        for group, copy, (low, high) in zip(groups, self.copies, self.bounds):  # noqa: B905
-            row += 1
+        for row, group, copy, (low, high) in zip(count(1), groups, self.copies, self.bounds):
             lr = copy["lr"] = group["lr"]
             members = copy["params"] = group["params"]
             params += members
@@ -154,8 +154,7 @@ class GroupReader:
             self.methods[index], self.layout = method, object()
         for column, value in enumerate(row):
             self.settings.put(index + 1, column, value)
-        if not isinstance(row[0], Tensor):
-            self.bounds[index] = self._judge_rate(optimizer, index, row[0])
+        self.bounds[index] = NO_RATE if isinstance(row[0], Tensor) else self._judge_rate(optimizer, index, row[0])
         self.copies[index] = copy = dict(group)
         numbers = [group[key] for key in ("weight_decay", *optimizer._numbers)]
         if not all(isinstance(x, float | int) for n in numbers for x in (n if isinstance(n, tuple) else [n])):
@@ -189,5 +188,4 @@ class GroupReader:
             warnings.warn(message, stacklevel=2)
 
     def all_rates_are_zero(self) -> bool:
-        cells = self.settings.cells
-        return not cells[1, 0] and not self.settings.table[1:, 0].any() and not any(r for r, _ in self.settings.live)
+        return not self.settings.cells[1, 0] and not self.settings.table[1:, 0].any()

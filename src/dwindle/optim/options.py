@@ -57,6 +57,7 @@ class Config:
     norm_group: Any = None
     schedule: Callable[[int], float] | None = None
     total_steps: int | None = None
+    capturable: bool = False  # An argument of its own in most of torch's classes.
 
     def __post_init__(self) -> None:
         if self.schedule is not None and not callable(self.schedule):
@@ -94,7 +95,7 @@ def configure(owner: str, options: dict[str, Any], arguments: dict[str, Any]) ->
         for part in value if isinstance(value, tuple | list) else [value]:
             if isinstance(part, str):  # torch would fail on it with a message about "<=".
                 raise TypeError(f"{key} has the text {part!r} in place of a number or a bool: convert it first")
-    return Config(arguments["weight_decay"], **options)
+    return Config(**options, **{key: arguments[key] for key in ("weight_decay", "capturable") if key in arguments})
 
 
 def with_restarts(options: Mapping[str, Any], *cycles: Any) -> dict[str, Any]:

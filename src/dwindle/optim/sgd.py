@@ -30,11 +30,13 @@ class SGD(Optimizer, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        capturable: bool = False,
         **options: Unpack[Options],
     ) -> None:
         super().__init__(
-            params, options, lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay,
-            nesterov=nesterov, maximize=maximize, foreach=foreach, differentiable=differentiable, fused=fused,
+            params, {**options, "capturable": capturable}, lr=lr, momentum=momentum, dampening=dampening,
+            weight_decay=weight_decay, nesterov=nesterov, maximize=maximize, foreach=foreach,
+            differentiable=differentiable, fused=fused,
         )  # fmt: skip
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from dwindle.kernels.table import CYCLE_STEPS, ETA, GRAD_SQUARES, MAX_GRAD_NORM, SKIPPED
+from dwindle.kernels.queued import has_skipped, is_capturing
+from dwindle.kernels.table import CYCLE_STEPS, ETA, GRAD_SQUARES, MAX_GRAD_NORM
 from dwindle.optim import shards
-from dwindle.optim.clock import Clock, is_capturing
-from dwindle.optim.groups import GroupReader
+from dwindle.optim.clock import Clock
+from dwindle.optim.groups import Group, GroupReader
 from dwindle.optim.plan import Member, Plan
 from dwindle.schedules import Schedule
 
 if TYPE_CHECKING:
     from dwindle.optim.base import Optimizer
+
+SKIPPED = "a step was skipped, because the norm of its gradients is NaN or infinite: see optimizer.grad_norm"
 
 
 class Stepper:
@@ -32,26 +35,40 @@ class Stepper:
 
     def step(self, optimizer: "Optimizer") -> None:
         with self.lock:
-            config, groups = self.config, optimizer.param_groups
             plan, tensors, moving = self.bind(None, self.read_groups(optimizer), optimizer.state)
-            if plan.device.type == "cuda":
-                _check_capture(plan, groups)
+            if plan.device.type == "cuda" and is_capturing():
+                self._check_capture(plan)
             squares = None
-            if config.max_grad_norm:
+            if self.config.max_grad_norm:
                 squares = self.squares = self._norm(plan, tensors)
                 if not isinstance(squares, Tensor) and not math.isfinite(squares):
                     warnings.warn(SKIPPED, stacklevel=2)
-                    return None
+                    return
                 self.reader.settings.put(0, GRAD_SQUARES, squares)
-            if config.schedule is None:
-                return self.move(plan, tensors, moving)
+            if self.config.schedule is None:
+                self.move(plan, tensors, moving)
+            else:
+                self._move_on_schedule(optimizer.param_groups, plan, tensors, moving, squares)
+            if isinstance(squares, Tensor) and has_skipped(plan.device):
+                warnings.warn(SKIPPED, stacklevel=2)
 
-            on_device = plan.queued and (isinstance(squares, Tensor) or groups[0].get("capturable"))
-            self.clock.read(groups, plan.device if on_device else None)
-            idle = self.reader.all_rates_are_zero() and not (plan.squares(tensors) if squares is None else squares)
-            self.move(plan, tensors, moving)
-            if not idle:
-                self.clock.advance(groups, squares < math.inf if isinstance(squares, Tensor) else True)
+    def _move_on_schedule(
+        self, groups: list[Group], plan: Plan, tensors: list[Any], moving: list[Tensor], squares: Any
+    ) -> None:
+        on_device = plan.queued and (isinstance(squares, Tensor) or self.config.capturable)
+        self.clock.read(groups, plan.device if on_device else None)
+        # Distributed Checkpoint takes such a step to make the state appear.
+        idle = self.reader.all_rates_are_zero() and not is_capturing()
+        idle = idle and not (plan.squares(tensors) if squares is None else squares)
+        self.move(plan, tensors, moving)
+        if not idle:
+            self.clock.advance(groups, squares < math.inf if isinstance(squares, Tensor) else True)
+
+    def _check_capture(self, plan: Plan) -> None:
+        if not plan.queued:
+            raise RuntimeError("a CUDA graph can capture only the Triton kernel, which needs dense CUDA parameters")
+        if self.config.schedule is not None and self.clock.tensor is None:
+            raise RuntimeError("to capture a schedule in a CUDA graph, pass capturable=True and take a step first")
 
     def read_groups(self, optimizer: "Optimizer") -> list[Tensor]:
         reader = self.reader
@@ -67,6 +84,8 @@ class Stepper:
         plan = self.plans.get(place)
         bound = plan and plan.bind(params, state)
         if not bound:
+            if is_capturing():  # Every replay would set the state to zero again.
+                raise RuntimeError("take one step with these parameters before capturing step() in a CUDA graph")
             members = self.members if place is None else self.members[place : place + 1]
             plan = self.plans[place] = Plan(params, members, state, self.reader.settings)
             bound = plan.bind(params, state)
@@ -85,11 +104,11 @@ class Stepper:
         if config.norm_group is not None:
             squares = shards.total(squares, (config.norm_group,), plan.device)
         # Any other schedule is a Python function, which needs to know on the host whether the step counts.
-        hands_off = config.schedule is None or isinstance(config.schedule, Schedule) or is_capturing()
+        hands_off = config.schedule is None or isinstance(config.schedule, Schedule) or config.capturable
         return squares if plan.queued and hands_off else float(squares)
 
 
-def members_of(groups: list[dict[str, Any]], methods: list[Any]) -> list[Member]:
+def members_of(groups: list[Group], methods: list[Any]) -> list[Member]:
     members: list[Member] = []
     for index, (group, method) in enumerate(zip(groups, methods, strict=True)):
         names = group.get("param_names", ())
@@ -97,12 +116,3 @@ def members_of(groups: list[dict[str, Any]], methods: list[Any]) -> list[Member]
             name = f"parameter {names[i]!r}" if i < len(names) else f"parameter {i} of group {index}"
             members.append(Member(name, len(members), index, group, method))
     return members
-
-
-def _check_capture(plan: Plan, groups: list[dict[str, Any]]) -> None:
-    if not is_capturing():
-        return
-    if not plan.queued:
-        raise RuntimeError("a CUDA graph can capture only the Triton kernel, which needs dense CUDA parameters")
-    if not all(group.get("capturable", "clock" not in group) for group in groups):
-        raise RuntimeError("to capture step() in a CUDA graph, construct the optimizer with capturable=True")

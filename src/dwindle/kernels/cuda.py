@@ -1,0 +1,103 @@
+"""The fused CUDA kernel: one Triton launch steps every tensor of a variant, and one more finds the norm."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from dwindle.kernels import queued, triton_device, triton_source
+from dwindle.kernels.element import BITS, Shared, Variant
+from dwindle.kernels.table import GRAD, Entry, Settings, tabulate
+
+# Fusing a multiply with an add would round differently from the CPU.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+
+def step_constants(variant: Variant) -> dict[str, Any]:
+    prepare, apply = triton_source.of_step(variant)
+    sizes = {
+        "BLOCK": _block(variant.grad.dtype, *variant.dtypes),
+        "ARRAYS": len(variant.dtypes),
+        "TALLIES": len(variant.tallies),
+    }
+    return {"PREPARE": prepare, "APPLY": apply, **sizes, "CLIPPED": variant.method.clipped}
+
+
+def squares_constants(variant: Variant) -> dict[str, Any]:
+    prepare, apply = triton_source.of_square(variant.grad)
+    dtype = tl.float64 if variant.grad.dtype == "float64" else tl.float32
+    return {"PREPARE": prepare, "APPLY": apply, "BLOCK": 4 * _block(variant.grad.dtype), "DTYPE": dtype}
+
+
+def _block(*dtypes: str) -> int:
+    """Elements that give each thread 16 bytes of the widest array. With more, threads would trade elements."""
+    return 32 * OPTIONS["num_warps"] * 128 // max(BITS[dtype] for dtype in dtypes)
+
+
+class CudaKernel:
+    fused, queued = True, True
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, variant: Variant, device: torch.device, entries: list[Entry], addresses: np.ndarray, settings: Settings
+    ) -> None:
+        self.variant, self.device, self.entries, self.settings = variant, device, entries, settings
+        rows, pieces = tabulate(entries, addresses, settings, triton_device.PIECE.value)
+        first, last = entries[0].grad, entries[-1].grad
+        rows[:, GRAD] -= first  # Only the gradients' addresses change, so only they are sent again.
+        fixed = queued.Mirror([pieces, rows], device)
+        self.changing = queued.Mirror([settings.table, addresses[first : last + 1]], device)
+        self.pieces, self.rows = fixed.parts
+        self.table = self.changing.parts[0].view(torch.float64).view(settings.table.shape)
+        self.grads, self.shared = self.changing.parts[1], self.table[0, : len(Shared._fields)].unbind()
+        self.sums = torch.empty(len(pieces), dtype=torch.float64, device=device)
+        self.done = torch.zeros((), dtype=torch.int64, device=device)
+        self.grid, self.constants = (len(pieces),), step_constants(variant) | OPTIONS
+        self.stream = None
+        with self._current():
+            fixed.refresh()
+
+    def squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        total = torch.empty((), dtype=torch.float64, device=self.device)
+        with self._current():
+            self.changing.refresh()
+            constants = squares_constants(self.variant) | OPTIONS
+            triton_device.squares[self.grid](
+                self.rows, self.pieces, self.grads, self.sums, self.done, total, **constants
+            )
+        return total
+
+    def step(self, tensors: Sequence[Tensor]) -> None:
+        with self._current():
+            self.changing.refresh()
+            shared = list(self.shared)
+            for (row, column), value in self.settings.live.items():
+                if row == 0:
+                    shared[column] = value.to(self.device, torch.float64)
+                else:
+                    self.table[row, column].copy_(value.detach().reshape(()), non_blocking=True)
+            skipped = queued.skip_flag(self.device)[0]
+            triton_device.step[self.grid](
+                self.rows, self.pieces, self.grads, self.table, *shared, skipped, **self.constants
+            )
+            if queued.is_capturing():
+                queued.keep_for_replay(self, [tensors[i] for entry in self.entries for i in entry.tallies])
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Triton launches on the current stream of the current device."""
+        if self.device.type != "cuda":
+            with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy, where a NaN is a warning.
+                yield
+            return
+        with torch.cuda.device(self.device):
+            stream = torch.cuda.current_stream()
+            if stream != self.stream and not queued.is_capturing():
+                self.stream = stream
+                for table in (self.rows, self.changing.words, self.sums, self.done):
+                    table.record_stream(stream)  # Or a new plan could take this memory while a step still reads it.
+            yield
