@@ -47,9 +47,7 @@ class Cell(NamedTuple):
 def ranked(cells: Iterable[Cell]) -> list[Cell]:
     """Best first, without those in which a seed diverged. The loss breaks a small split's many ties."""
     stable = [cell for cell in cells if not cell.diverged]
-    return sorted(
-        stable, key=lambda cell: (round(cell.mean("validation_error"), 12), cell.mean("validation_loss"))
-    )
+    return sorted(stable, key=lambda cell: (round(cell.mean("validation_error"), 12), cell.mean("validation_loss")))
 
 
 def best_cell(cells: Iterable[Cell]) -> Cell | None:
@@ -82,9 +80,7 @@ class Finding(NamedTuple):
         best = self.best.settings
         axes = ("lr", best.lr, self.rates), (best.unit, best.amount, self.amounts)
         return [
-            str(name)
-            for name, value, values in axes
-            if value and len(values) > 1 and value in (values[0], values[-1])
+            str(name) for name, value, values in axes if value and len(values) > 1 and value in (values[0], values[-1])
         ]
 
 
@@ -93,9 +89,7 @@ class Drift(NamedTuple):
 
     best: dict[float, float]  # The best decay at each rate.
     factor: float | None  # The largest over the smallest.
-    slope: (
-        float | None
-    )  # Of log(best decay) against log(rate): 0 if they are independent, -1 if their product counts.
+    slope: float | None  # Of log(best decay) against log(rate): 0 if they are independent, -1 if their product counts.
 
 
 def drift(finding: Finding) -> Drift | None:
@@ -107,9 +101,7 @@ def drift(finding: Finding) -> Drift | None:
     positive = {rate: amount for rate, amount in best.items() if amount}
     if len(positive) < 2:
         return Drift(best, None, None)
-    slope = statistics.linear_regression(
-        [*map(math.log, positive)], [*map(math.log, positive.values())]
-    ).slope
+    slope = statistics.linear_regression([*map(math.log, positive)], [*map(math.log, positive.values())]).slope
     return Drift(best, max(positive.values()) / min(positive.values()), slope)
 
 
@@ -138,15 +130,11 @@ def races(findings: list[Finding]) -> list[Race]:
             ):
                 continue
             epochs, errors = other_best.curve("epoch"), other_best.curve("test_error")
-            for row, error in zip(
-                our_best.stable[0].history, our_best.curve("test_error").tolist(), strict=True
-            ):
+            for row, error in zip(our_best.stable[0].history, our_best.curve("test_error").tolist(), strict=True):
                 if row.cycle_ended:
                     reached = epochs[errors <= error + 1e-12].tolist()
                     found.append(
-                        Race(
-                            ours.panel.title, other.panel.title, error, row.epoch, min(reached, default=None)
-                        )
+                        Race(ours.panel.title, other.panel.title, error, row.epoch, min(reached, default=None))
                     )
     return found
 
@@ -191,9 +179,7 @@ def budgets(findings: list[Finding]) -> list[list[Budget]]:
         # `weight_decay` is an L2 coefficient on all but AdamW and SGDW.
         decoupled = run.unit in units.KEYWORDS and (run.unit != "weight_decay" or run.optimizer.endswith("W"))
         if decoupled and run.schedule != "restarts" and len(finding.amounts) > 1:
-            cells = [
-                cell for cell in finding.cells if cell.settings.lr == best.settings.lr and not cell.diverged
-            ]
+            cells = [cell for cell in finding.cells if cell.settings.lr == best.settings.lr and not cell.diverged]
             budget = Budget(finding, run.epochs * finding.data.epoch_steps(run), cells)
             groups.setdefault((run.optimizer, run.schedule), []).append(budget)
     return [group for group in groups.values() if len({budget.steps for budget in group}) > 1]
@@ -218,9 +204,7 @@ def advice(findings: list[Finding]) -> list[Advice]:
             key=lambda pair: (pair[1].diverged, *map(pair[1].mean, ("validation_error", "validation_loss"))),
         )
         code = recipe(best.settings, finding.data.epoch_steps(best.settings)).code("model.parameters()")
-        found.append(
-            Advice(finding.panel.title, finding.data.name, f"optimizer = {code}", best.settings.command())
-        )
+        found.append(Advice(finding.panel.title, finding.data.name, f"optimizer = {code}", best.settings.command()))
     return found
 
 

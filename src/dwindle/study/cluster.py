@@ -20,13 +20,14 @@ class Cluster:
     def __init__(self, address: str, workers: int | None) -> None:
         _require_cluster(address)
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ray.exceptions.RayError, RuntimeError) as error:  # No token, or another version of Ray.
+            raise OSError(f"cannot join the Ray cluster at {address}: {error}") from error
         self.workers = workers
         self.resource = "GPU" if ray.cluster_resources().get("GPU") else "CPU"
         # Without max_calls=0, Ray would restart a GPU's worker after each task, and its images would be lost.
-        self.remote = ray.remote(num_gpus=int(self.resource == "GPU"), max_retries=ATTEMPTS - 1, max_calls=0)(
-            _call
-        )
+        self.remote = ray.remote(num_gpus=int(self.resource == "GPU"), max_retries=ATTEMPTS - 1, max_calls=0)(_call)
         self.shared: dict[str, Any] = {}
 
     def size(self) -> int:

@@ -54,9 +54,7 @@ def load(selection: Selection) -> Data:
     if validation is None:
         validation, train = _hold_out(train, selection.validation)
     if np.unique(train.labels).size < np.unique(source.train.labels).size:
-        raise ValueError(
-            f"{selection.data} has too few images to train on every class once some are held out"
-        )
+        raise ValueError(f"{selection.data} has too few images to train on every class once some are held out")
     train, validation, test = splits = [
         Split(_pixels(split.images[:limit], selection.image_size), split.labels[:limit])
         for split, limit in (
@@ -118,9 +116,7 @@ def _pixels(images: np.ndarray, size: int) -> np.ndarray:
         for index in indices:
             image = images[index]
             is_file = isinstance(image, Path)
-            pixels[index] = (
-                folders.decode(image, size) if is_file else folders.resized(Image.fromarray(image), size)
-            )
+            pixels[index] = folders.decode(image, size) if is_file else folders.resized(Image.fromarray(image), size)
         return len(indices)
 
     chunks = [range(len(images))[start : start + 64] for start in range(0, len(images), 64)]

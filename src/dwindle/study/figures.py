@@ -49,9 +49,7 @@ def drawings(findings: list[Finding]) -> Iterator[Drawing]:
     )
     yield Drawing("generalization", "Test error against training loss", caption, generalization(findings))
     if any(finding.settings.schedule == "restarts" for finding, _ in successes(findings)):
-        caption = (
-            "Dots are the ends of cycles, whose weights are the ones to keep. Dashed lines have no restarts."
-        )
+        caption = "Dots are the ends of cycles, whose weights are the ones to keep. Dashed lines have no restarts."
         yield Drawing("restarts", "Error over time", caption, restarts(findings))
     if groups := budgets(findings):
         caption = "The same runs in two units, at the best rate. Stars have the lowest validation error."
@@ -91,9 +89,7 @@ def _heatmap(axes: Any, finding: Finding, scale: Normalize) -> Any:
         if max(errors.shape) <= 20:
             axes.text(x, y - 0.12, f"{error:.1f}", ha="center", va="center", fontsize=8, color=ink)
         if order[cell.settings] == 0:
-            axes.plot(
-                x, y + 0.24, "*", color="white", markeredgecolor="black", markeredgewidth=0.6, markersize=12
-            )
+            axes.plot(x, y + 0.24, "*", color="white", markeredgecolor="black", markeredgewidth=0.6, markersize=12)
         elif order[cell.settings] < min(MARKED, len(finding.cells) // 4):
             axes.plot(x, y + 0.25, "o", color=ink, fillstyle="none", markersize=5)
     colours = mpl.colormaps["viridis"].with_extremes(bad="0.9")
@@ -120,9 +116,7 @@ def generalization(findings: list[Finding]) -> Figure:
     errors = []
     for index, (finding, _) in enumerate(successes(findings)):
         points = [(cell.mean("train_loss"), 100 * cell.mean("test_error")) for cell in ranked(finding.cells)]
-        axes.plot(
-            *zip(*points, strict=True), "os^Dv"[index % 5], alpha=0.75, markersize=5, **_style(index, finding)
-        )
+        axes.plot(*zip(*points, strict=True), "os^Dv"[index % 5], alpha=0.75, markersize=5, **_style(index, finding))
         errors.append([error for _, error in points])
     low = min(map(min, errors))
     high = max(float(np.quantile(np.concatenate(errors), 0.85)), *map(min, errors), low + 0.1)
@@ -156,9 +150,7 @@ def decay_over_budgets(groups: list[list[Budget]]) -> Figure:
             style = _style(index, budget.finding) if unit == 0 else {"color": _colour(index)}
             axes.plot([x for x, _ in points if x], [y for x, y in points if x], ".-", **style)
             if best := budget.decays(budget.best)[unit]:
-                axes.plot(
-                    best, 100 * budget.best.mean("test_error"), "*", color=_colour(index), markersize=14
-                )
+                axes.plot(best, 100 * budget.best.mean("test_error"), "*", color=_colour(index), markersize=14)
         label = _error_name([budget.finding for budget in every])
         axes.set(
             xlabel=UNIT_NAMES["normalized_decay" if unit else "decay"],
@@ -181,9 +173,7 @@ def _finished(figure: Figure) -> Figure:
         for axis in axes.xaxis, axes.yaxis:
             low, high = axis.get_view_interval()
             if axis.get_scale() == "log" and high < 100 * low:  # Powers of ten alone would be too few.
-                axis.set_major_locator(
-                    ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.AutoLocator()
-                )
+                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.AutoLocator())
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_locator(ticker.NullLocator())
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

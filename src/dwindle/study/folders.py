@@ -36,13 +36,9 @@ def read_folder(root: Path) -> Source:
     splits = {}
     for split, files in found.items():
         if not files:
-            raise ValueError(
-                f"the {split} folder of {root} has no class folders: sort its images or move it away"
-            )
+            raise ValueError(f"the {split} folder of {root} has no class folders: sort its images or move it away")
         for name in files.keys() - numbers:
-            raise ValueError(
-                f"{files[name][0].parent} is a class with no training images: add some or remove it"
-            )
+            raise ValueError(f"{files[name][0].parent} is a class with no training images: add some or remove it")
         paths = [path for name in sorted(files) for path in files[name]]
         labels = [numbers[name] for name in sorted(files) for _ in files[name]]
         splits[split] = Split(np.array(paths, dtype=object), np.array(labels))
@@ -83,9 +79,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _splits(root: Path, strays: list[Path]) -> dict[str, Path]:
     entries = _visible(root)
     named = [
-        (SPLITS[entry.name.lower()], entry)
-        for entry in entries
-        if entry.is_dir() and entry.name.lower() in SPLITS
+        (SPLITS[entry.name.lower()], entry) for entry in entries if entry.is_dir() and entry.name.lower() in SPLITS
     ]
     splits = dict(named)
     # A class can be called "train" too, but then it holds images and no class folders.
@@ -103,9 +97,7 @@ def _splits(root: Path, strays: list[Path]) -> dict[str, Path]:
 
 def _holds_classes(folder: Path) -> bool:
     entries = _visible(folder)
-    return 10 * sum(entry.is_dir() for entry in entries) > sum(
-        entry.suffix.lower() in SUFFIXES for entry in entries
-    )
+    return 10 * sum(entry.is_dir() for entry in entries) > sum(entry.suffix.lower() in SUFFIXES for entry in entries)
 
 
 def _classes(folder: Path, strays: list[Path]) -> dict[str, list[Path]]:
@@ -136,6 +128,4 @@ def _files(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _visible(folder: Path) -> list[Path]:
     names = sorted(os.listdir(folder))  # noqa: PTH208 (names sort several times faster than paths)
-    return [
-        folder / name for name in names if not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
-    ]
+    return [folder / name for name in names if not name.startswith(".") and name not in ("__MACOSX", "@eaDir")]

@@ -89,9 +89,7 @@ class Grid:
                     len(data.validation.labels) + len(data.test.labels)
                 )
                 seconds.append(
-                    pace.start
-                    + pace.training * run.epochs * len(data.train.labels)
-                    + pace.evaluation * evaluated
+                    pace.start + pace.training * run.epochs * len(data.train.labels) + pace.evaluation * evaluated
                 )
         return Estimate(len(runs), len(runs) - len(missing), workers, max(sum(seconds) / workers, *seconds))
 
@@ -106,9 +104,7 @@ class Grid:
 
     def _finish(self, runs: dict[str, Settings], pool: Pool, bar: tqdm, save_every: float | None) -> None:
         # Long runs go first, so that the workers end together.
-        waiting = deque(
-            sorted(runs, key=lambda key: -runs[key].epochs * self.data(runs[key]).epoch_steps(runs[key]))
-        )
+        waiting = deque(sorted(runs, key=lambda key: -runs[key].epochs * self.data(runs[key]).epoch_steps(runs[key])))
         running: dict[Future[Progress], str] = {}
         begun: dict[str, Progress] = {}
         finished, table_due = round(bar.n), 0.0
@@ -129,14 +125,10 @@ class Grid:
                     self.results.add(progress.record)
                     del begun[key]
                     finished += 1
-                    if (
-                        began := time.monotonic()
-                    ) > table_due:  # Current, at a hundredth of the time at most.
+                    if (began := time.monotonic()) > table_due:  # Current, at a hundredth of the time at most.
                         self.results.write_table()
                         table_due = began + 100 * (time.monotonic() - began)
-            bar.update(
-                min(finished + sum(progress.fraction for progress in begun.values()), bar.total) - bar.n
-            )
+            bar.update(min(finished + sum(progress.fraction for progress in begun.values()), bar.total) - bar.n)
 
     def _checkpoint(self, key: str) -> bytes | None:
         checkpoint = self.results.folder(key).checkpoint()
@@ -167,9 +159,7 @@ class Grid:
     def _check(self, panel: Panel) -> None:
         data = self.data(panel.cells[0])
         if not len(data.validation.labels):
-            raise ValueError(
-                f"{panel.title} has no validation images to choose settings on: set validation above 0"
-            )
+            raise ValueError(f"{panel.title} has no validation images to choose settings on: set validation above 0")
         weights = [torch.zeros(1, requires_grad=True)]
         for cell in panel.cells:
             try:

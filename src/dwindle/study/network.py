@@ -22,9 +22,7 @@ class ShakeShake(nn.Sequential):
                 outputs = width * 2**stage
                 layers.append(Block(inputs, outputs, stride=2 if stage and not index else 1))
                 inputs = outputs
-        super().__init__(
-            *layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes)
-        )
+        super().__init__(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
 class Block(nn.Module):

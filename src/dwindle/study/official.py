@@ -53,10 +53,7 @@ IMAGENET = Layout(
     top=5,
 )
 LAYOUTS = {
-    name + suffix: layout
-    for layout in (CIFAR, IMAGENET)
-    for name in layout.files
-    for suffix in ("", ".bin", ".npz")
+    name + suffix: layout for layout in (CIFAR, IMAGENET) for name in layout.files for suffix in ("", ".bin", ".npz")
 }
 
 
@@ -86,9 +83,7 @@ def imagenet32() -> Source:
 def official_files(folder: Path) -> list[Path]:
     """The official batches in `folder` or one level down, or else the official archives in it."""
     packed = [path for path in folder.glob("*") if path.name.lower().startswith(("cifar-10", "imagenet32"))]
-    batches = [
-        place / name for place in (folder, *sorted(packed)) for name in LAYOUTS if (place / name).is_file()
-    ]
+    batches = [place / name for place in (folder, *sorted(packed)) for name in LAYOUTS if (place / name).is_file()]
     return batches or sorted(path for path in packed if path.suffix in (".gz", ".tar", ".zip"))
 
 
@@ -103,9 +98,7 @@ def read_official(paths: list[Path]) -> Source:
         except Exception as error:  # A damaged archive or pickle can raise almost anything.
             raise ValueError(f"{place} cannot be read: {error}") from error
     if not batches:
-        raise ValueError(
-            f"{paths[0]} is not CIFAR-10 or ImageNet32x32: unpack other images and give their folder"
-        )
+        raise ValueError(f"{paths[0]} is not CIFAR-10 or ImageNet32x32: unpack other images and give their folder")
     layout = LAYOUTS[next(iter(batches))]
     if missing := [name for name in layout.files if name not in batches]:
         raise ValueError(f"{paths[0].parent} lacks these files of {layout.name}: {', '.join(missing)}")
@@ -126,9 +119,7 @@ def _members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
     else:
         with tarfile.open(path, "r|*") as archive:
             for member in archive:
-                if (name := PurePosixPath(member.name).name) in LAYOUTS and (
-                    file := archive.extractfile(member)
-                ):
+                if (name := PurePosixPath(member.name).name) in LAYOUTS and (file := archive.extractfile(member)):
                     yield name, io.BytesIO(file.read())
 
 
@@ -144,9 +135,7 @@ def _batch(name: str, file: IO[bytes]) -> Split:
     if pixels.dtype != np.uint8 or pixels.shape != (len(labels), 3072):
         raise ValueError("it does not hold one 32×32 colour image for each label")
     if labels.min() < 0 or labels.max() >= len(layout.classes):
-        raise ValueError(
-            f"its labels are not {layout.name}'s {len(layout.classes)}, counted from {layout.first_label}"
-        )
+        raise ValueError(f"its labels are not {layout.name}'s {len(layout.classes)}, counted from {layout.first_label}")
     return Split(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels)
 
 

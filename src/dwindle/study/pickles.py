@@ -38,9 +38,7 @@ class _Array:
         self.array = _from_buffer(content, kind, shape, "F" if fortran else "C")
 
 
-def _from_buffer(
-    content: bytes | str, kind: _Type, shape: tuple[int, ...] = (), order: Any = "C"
-) -> np.ndarray:
+def _from_buffer(content: bytes | str, kind: _Type, shape: tuple[int, ...] = (), order: Any = "C") -> np.ndarray:
     content = content.encode("latin1") if isinstance(content, str) else content
     return np.frombuffer(content, kind.dtype).reshape(shape, order=order)
 

@@ -98,17 +98,14 @@ def _study(path: Path, text: str, content: dict[str, Any], data: str | None) -> 
         raise Mistake((), "optimizers", "is missing: add a table such as [optimizers.AdamW]")
 
     arms = {
-        label: _arm(label, own, shared, path)
-        for label, own in _table((), "optimizers", content["optimizers"]).items()
+        label: _arm(label, own, shared, path) for label, own in _table((), "optimizers", content["optimizers"]).items()
     }
     runs = len(seeds) * sum(math.prod(len(axis.values) for axis in axes.values()) for axes in arms.values())
     if runs + len(best_seeds) * len(arms) > MOST_RUNS:
         raise Mistake((), "grid", f"and seeds make over {MOST_RUNS:,} runs: use fewer values")
     panels = [panel for label, axes in arms.items() for panel in _panels(label, axes)]
     if len(panels) > MOST_PANELS:
-        raise Mistake(
-            (), "grid", f"makes {len(panels)} heatmaps, and a report holds {MOST_PANELS}: split the study"
-        )
+        raise Mistake((), "grid", f"makes {len(panels)} heatmaps, and a report holds {MOST_PANELS}: split the study")
     _require_effect(shared, panels)
     for label, axes in arms.items():
         own = {key: axis for key, axis in axes.items() if key not in shared}
@@ -177,9 +174,7 @@ def _axes(table: Table, content: dict[str, Any], path: Path) -> dict[str, Axis]:
 def _beside(path: Path, table: Table, data: str) -> str:
     place = (path.parent / Path(data).expanduser()).absolute()
     if not place.exists():
-        raise Mistake(
-            table, "data", f"is not one of {', '.join(NAMED_DATA)}, and there is nothing at {place}"
-        )
+        raise Mistake(table, "data", f"is not one of {', '.join(NAMED_DATA)}, and there is nothing at {place}")
     return str(place)
 
 
@@ -187,11 +182,7 @@ def _values(table: Table, key: str, given: Any, setting: str) -> list[Any]:
     if given == []:
         raise Mistake(table, key, "is an empty list: give a value")
     try:
-        return list(
-            dict.fromkeys(
-                checked(setting, value) for value in (given if isinstance(given, list) else [given])
-            )
-        )
+        return list(dict.fromkeys(checked(setting, value) for value in (given if isinstance(given, list) else [given])))
     except BadSetting as error:
         raise Mistake(table, key, error.problem) from None
 

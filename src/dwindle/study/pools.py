@@ -44,9 +44,7 @@ def local_pool(workers: int | None, runs: int) -> Pool:
         return ThisProcess(threads)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(gpus))))).split(",")
     shared = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    return Processes(
-        [shared | {"CUDA_VISIBLE_DEVICES": visible[index % len(gpus)]} for index in range(count)]
-    )
+    return Processes([shared | {"CUDA_VISIBLE_DEVICES": visible[index % len(gpus)]} for index in range(count)])
 
 
 class ThisProcess:
@@ -102,9 +100,7 @@ class Processes:
         command = [sys.executable, "-P", "-m", "dwindle.study.worker", self.folder.name]
         pipe = subprocess.PIPE
         # In a process group of its own, a worker leaves Ctrl-C to the study.
-        return subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, env=self.environments[index], process_group=0
-        )
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self.environments[index], process_group=0)
 
     def _ask(self, request: bytes) -> Any:
         index = self.idle.get()
@@ -125,9 +121,7 @@ class Processes:
                 if isinstance(answer, Exception):
                     raise answer
                 return answer
-            raise OSError(
-                f"a worker died {ATTEMPTS} times in one run. If memory ran out, give fewer --workers"
-            )
+            raise OSError(f"a worker died {ATTEMPTS} times in one run. If memory ran out, give fewer --workers")
         finally:
             self.idle.put(index)
 

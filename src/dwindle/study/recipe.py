@@ -18,15 +18,12 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
     def make(self, *args: Any) -> Any:
-        keywords = {
-            key: value.make() if isinstance(value, Call) else value for key, value in self.keywords.items()
-        }
+        keywords = {key: value.make() if isinstance(value, Call) else value for key, value in self.keywords.items()}
         return getattr(dwindle, self.name)(*args, **keywords)
 
     def code(self, *args: str) -> str:
         keywords = [
-            f"{key}={value.code() if isinstance(value, Call) else value}"
-            for key, value in self.keywords.items()
+            f"{key}={value.code() if isinstance(value, Call) else value}" for key, value in self.keywords.items()
         ]
         return f"dwindle.{self.name}({', '.join([*args, *keywords])})"
 

@@ -53,9 +53,7 @@ class Record(NamedTuple):
     @property
     def result(self) -> Evaluation:
         """That of the weights to keep: those at the end of the last full cycle, or else the last."""
-        return next(
-            (row for row in reversed(self.history) if row.cycle_ended and not row.diverged), self.history[-1]
-        )
+        return next((row for row in reversed(self.history) if row.cycle_ended and not row.diverged), self.history[-1])
 
     def as_dict(self) -> dict[str, Any]:
         history = [row._asdict() for row in self.history]

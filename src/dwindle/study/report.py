@@ -28,9 +28,7 @@ def write_report(study: Study, findings: list[Finding], out: Path) -> tuple[dict
 
     summary = _summary(findings)
     summary |= {"report": str(out / "report.html"), "table": str(out / "results.csv")}
-    pages = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {"number": _number, "error": _error}
     page = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     scales = dict.fromkeys(map(_scale, findings))
@@ -94,9 +92,7 @@ def _panel(finding: Finding) -> dict[str, Any]:
 def _scale(finding: Finding) -> str:
     run, data = finding.settings, finding.data
     network = (
-        f"Shake-Shake {run.depth} 2x{run.width}d"
-        if run.depth
-        else f"four convolutions, the first {run.width} wide"
+        f"Shake-Shake {run.depth} 2x{run.width}d" if run.depth else f"four convolutions, the first {run.width} wide"
     )
     return (
         f"{data.name} at {run.image_size}×{run.image_size}: {len(data.train.labels):,} training, "

@@ -40,20 +40,12 @@ class Settings:
     """Build one with `settle`, which checks the values and fills in those that depend on others."""
 
     data: str = _setting("digits", str, "digits, cifar10, imagenet32, or the path of a folder or an archive")
-    image_size: int | None = _setting(
-        None, int, "side of the images (32; 8 for the digits)", least=8, most=1024
-    )
+    image_size: int | None = _setting(None, int, "side of the images (32; 8 for the digits)", least=8, most=1024)
     train_size: int | None = _setting(None, int, "train on at most this many images", least=2)
     eval_size: int | None = _setting(None, int, "validate and test on at most this many images", least=1)
-    validation: float = _setting(
-        0.0, float, "fraction of the training images held out for validation", most=0.9
-    )
-    augment: str = _setting(
-        None, str, "augmentation (crop-flip; none for the digits)", ("none", "crop", "crop-flip")
-    )
-    network: str = _setting(
-        "shake-shake", str, "the paper's network, or four convolutions", ("shake-shake", "convnet")
-    )
+    validation: float = _setting(0.0, float, "fraction of the training images held out for validation", most=0.9)
+    augment: str = _setting(None, str, "augmentation (crop-flip; none for the digits)", ("none", "crop", "crop-flip"))
+    network: str = _setting("shake-shake", str, "the paper's network, or four convolutions", ("shake-shake", "convnet"))
     depth: int | None = _setting(8, int, "Shake-Shake's depth: 8, 14, 20, 26, ...", least=8, most=1202)
     width: int = _setting(16, int, "channels in the first stage", least=2, most=1024)
     optimizer: str = _setting("AdamW", str, "one of dwindle's optimizers", tuple(OPTIMIZERS))
@@ -61,9 +53,7 @@ class Settings:
     weight_decay: float | None = _setting(None, float, "decay as in the torch class of that name")
     decay: float | None = _setting(None, float, "decay as the paper's lambda", most=1)
     normalized_decay: float | None = _setting(None, float, "decay as the paper's normalized lambda")
-    timescale: float | None = _setting(
-        None, float, "decay as the steps in which a weight falls to 1/e", least=1
-    )
+    timescale: float | None = _setting(None, float, "decay as the steps in which a weight falls to 1/e", least=1)
     l2: float | None = _setting(None, float, "an L2 coefficient in place of decay")
     schedule: str = _setting(
         None,
@@ -173,12 +163,7 @@ def checked(name: str, value: Any) -> Any:
         raise BadSetting(name, f"must be one of {', '.join(option.choices)}, not {value!r}")
     if isinstance(value, str):
         raise BadSetting(name, f"is the text {value!r}: write a number, with no quotes")
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or value != value
-        or abs(value) == math.inf
-    ):
+    if isinstance(value, bool) or not isinstance(value, int | float) or value != value or abs(value) == math.inf:
         raise BadSetting(name, f"must be a number, not {value!r}")
     if value <= 0 and not option.zero:
         raise BadSetting(name, f"must be above 0, not {value}")

@@ -23,23 +23,17 @@ from dwindle.study.storage import exclusive, write
 from dwindle.study.training import Run, devices, use
 
 
-def train(
-    settings: Settings, out: Path | None = None, save_every: float | None = None
-) -> tuple[Record, Path] | None:
+def train(settings: Settings, out: Path | None = None, save_every: float | None = None) -> tuple[Record, Path] | None:
     """Starts, resumes or looks up the run. Under torchrun, only the first process writes and answers."""
     data = load(Selection.of(settings))
-    folder = RunFolder(
-        out or Path("runs", f"{settings.optimizer.lower()}-{run_key(settings, data.fingerprint)[:8]}")
-    )
+    folder = RunFolder(out or Path("runs", f"{settings.optimizer.lower()}-{run_key(settings, data.fingerprint)[:8]}"))
     with _processes() as (device, first), exclusive(folder.path) if first else contextlib.nullcontext():
         saved: list[Any] = [folder.record(), folder.checkpoint()] if first else [None, None]
         if dist.is_initialized():  # Other machines need not see the folder.
             dist.broadcast_object_list(saved)
         record, checkpoint = saved
         if record or checkpoint:
-            _require_same(
-                record or Record.from_dict(checkpoint["record"]), settings, data.fingerprint, folder.path
-            )
+            _require_same(record or Record.from_dict(checkpoint["record"]), settings, data.fingerprint, folder.path)
         if not record:
             run = Run(settings, Batches(data, device), checkpoint)
             if first:  # What someone who loads the weights needs to know.
@@ -57,9 +51,7 @@ def _train(run: Run, folder: RunFolder | None, save_every: float) -> None:
     with _stop_requests() as stop, progress_bar(run.total_steps, run.step, "step", shown=bool(folder)) as bar:
         for _ in run.steps():
             if run.history and (last := run.history[-1]).step == run.step:
-                bar.set_postfix_str(
-                    f"epoch {last.epoch:.4g}, test error {last.test_error:.2%}", refresh=False
-                )
+                bar.set_postfix_str(f"epoch {last.epoch:.4g}, test error {last.test_error:.2%}", refresh=False)
             bar.update()
             stopping = _anywhere(stop.is_set(), run.device) and not run.finished
             if folder and (stopping or run.kept is not kept or time.monotonic() - saved_at >= save_every):
@@ -82,18 +74,12 @@ def _train(run: Run, folder: RunFolder | None, save_every: float) -> None:
 def _require_same(saved: Record, settings: Settings, fingerprint: str, path: Path) -> None:
     old, new = identity(saved.settings, saved.fingerprint), identity(settings, fingerprint)
     changes = [
-        "other images"
-        if name == "images"
-        else f"no {flag(name)}"
-        if value is None
-        else f"{flag(name)} {value}"
+        "other images" if name == "images" else f"no {flag(name)}" if value is None else f"{flag(name)} {value}"
         for name, value in old.items()
         if value != new[name]
     ]
     if changes:
-        raise ValueError(
-            f"{path} holds a run with {', '.join(changes)}: give another --out, or delete that folder"
-        )
+        raise ValueError(f"{path} holds a run with {', '.join(changes)}: give another --out, or delete that folder")
 
 
 @contextlib.contextmanager
@@ -125,9 +111,7 @@ def _anywhere(condition: bool, device: torch.device) -> bool:
 def _stop_requests() -> Iterator[threading.Event]:
     """Holds back Ctrl-C and SIGTERM until the step is whole."""
     stop = threading.Event()
-    previous = {
-        number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)
-    }
+    previous = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield stop
     finally:

@@ -44,8 +44,6 @@ def exclusive(folder: Path) -> Iterator[None]:
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
     except filelock.Timeout:
-        raise OSError(
-            f"another dwindle command is writing to {folder}: wait for it, or give another --out"
-        ) from None
+        raise OSError(f"another dwindle command is writing to {folder}: wait for it, or give another --out") from None
     with lock:
         yield

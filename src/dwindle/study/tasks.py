@@ -1,5 +1,6 @@
 """What a worker does for a study. It never touches the study's folder, so a cluster needs no shared disk."""
 
+import dataclasses
 import time
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ def measure(data: Data, settings: Settings) -> Pace:
     count = len(data.train.labels) // data.epoch_steps(settings)
     batch = data.train.take(slice(count))
     batches = Batches(data._replace(train=batch, validation=batch, test=batch), _device())
+    settings = dataclasses.replace(settings, epochs=10**6)  # The timing must not outlast the schedule.
     run = Run(settings, batches)
     (plan,) = batches.epoch(settings, 0)
 

@@ -20,18 +20,14 @@ from dwindle.study.settings import Settings
 
 
 class Run:
-    def __init__(
-        self, settings: Settings, batches: Batches, checkpoint: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, batches: Batches, checkpoint: dict[str, Any] | None = None) -> None:
         self.settings, self.batches, self.device = settings, batches, batches.device
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.epoch_steps = batches.data.epoch_steps(settings)
         self.total_steps = settings.epochs * self.epoch_steps
         if len(batches.data.train.labels) // self.epoch_steps < self.ranks:
             raise ValueError(f"a batch has fewer images than the {self.ranks} processes: raise --batch-size")
-        self.bfloat16 = (
-            has_bfloat16(self.device) if settings.precision == "auto" else settings.precision == "bfloat16"
-        )
+        self.bfloat16 = has_bfloat16(self.device) if settings.precision == "auto" else settings.precision == "bfloat16"
 
         torch.manual_seed(settings.seed)
         self.model = make_network(settings, len(batches.data.classes))
@@ -63,10 +59,7 @@ class Run:
             self.step += 1
 
             cycle_ended = self.settings.schedule == "restarts" and bool(self.optimizer.cycle_ended)
-            due = (
-                self.step % (self.settings.eval_every * self.epoch_steps) == 0
-                or self.step == self.total_steps
-            )
+            due = self.step % (self.settings.eval_every * self.epoch_steps) == 0 or self.step == self.total_steps
             # Reading the loss waits for the device, so divergence is looked for once an epoch.
             broken = self.step % self.epoch_steps == 0 and not math.isfinite(self._mean_loss())
             self.seconds += time.perf_counter() - began
@@ -109,16 +102,13 @@ class Run:
     def weights(self) -> dict[str, Tensor]:
         state = self.model.state_dict()
         return {
-            name: value.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, value in state.items()
+            name: value.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, value in state.items()
         }
 
     def record(self) -> Record:
         data = self.batches.data
         precision = "bfloat16" if self.bfloat16 else "float32"
-        return Record(
-            self.settings, data.name, data.fingerprint, data.top, self.epoch_steps, precision, self.history
-        )
+        return Record(self.settings, data.name, data.fingerprint, data.top, self.epoch_steps, precision, self.history)
 
     def checkpoint(self) -> dict[str, Any]:
         return {
@@ -147,9 +137,7 @@ class Run:
         numbers = [self._mean_loss(), *self.evaluate("validation"), *self.evaluate("test")]
         diverged = any(number is not None and not math.isfinite(number) for number in numbers)
         finite = [number if number is not None and math.isfinite(number) else None for number in numbers]
-        return Evaluation(
-            self.step, self.step / self.epoch_steps, self.seconds, cycle_ended, diverged, *finite
-        )
+        return Evaluation(self.step, self.step / self.epoch_steps, self.seconds, cycle_ended, diverged, *finite)
 
     def _mean_loss(self) -> float:
         return float(self.epoch_loss[0] / self.epoch_loss[1])
@@ -170,11 +158,7 @@ class Run:
 
 
 def make_network(settings: Settings, classes: int) -> nn.Module:
-    return (
-        ShakeShake(settings.depth, settings.width, classes)
-        if settings.depth
-        else ConvNet(settings.width, classes)
-    )
+    return ShakeShake(settings.depth, settings.width, classes) if settings.depth else ConvNet(settings.width, classes)
 
 
 def has_bfloat16(device: torch.device) -> bool:
