@@ -1,10 +1,10 @@
 """What `watch` adds to a training run at its default interval: python benchmarks/watch.py
 
-A reading is too rare to show against the noise of whole runs. So single steps are timed, in turn without a
-watch, with one between readings, and with a reading, and their medians are weighted by the interval.
+The cost is too small to show against the noise of whole runs, so its two parts are timed on single steps, in
+turn with and without a watch: a reading, and the hooks that count every step. The hooks cost the same on any
+model, and are timed on the smallest.
 """
 
-import argparse
 import inspect
 from functools import partial
 from itertools import pairwise
@@ -59,29 +59,36 @@ def trainer(build, shape, make, every):
     return step
 
 
-def measure(build, shape, repeats, make):
-    steps = [trainer(build, shape, make, every) for every in (None, 10**9, 1)]
-    first = [step() for step in steps]
-    times = [[], [], []]
-    for _ in range(repeats):
-        for step, seen in zip(steps, times, strict=True):
-            step()  # Brings this model back into the caches.
-            seen.append(step())
-    plain, between, reading = map(median, times)
-    return {
-        "step, ms": round(1e3 * plain, 2),
-        "between readings, µs": round(1e6 * (between - plain)),
-        "a reading, ms": round(1e3 * (reading - plain), 1),
-        "the first, ms": round(1e3 * (first[2] - plain)),
-        "readings cost": f"{(reading - plain) / (EVERY * plain):.2%}",
-    }
+def compare(build, shape, make, every, repeats):
+    """A plain step's time, what a watch adds to it, and what it adds to the first."""
+    steps = [trainer(build, shape, make, interval) for interval in (None, every)]
+    first = [step() for step in steps][1]
+    # Each is timed on its second run in a row, when its model is back in the caches.
+    times = [[(step(), step())[1] for step in steps] for _ in range(repeats)]
+    plain = median(a for a, _ in times)
+    return plain, median(b - a for a, b in times), first - plain
+
+
+def main():
+    rows = []
+    for label, make in OPTIMIZERS.items():
+        build, shape, _ = next(iter(MODELS.values()))
+        hooks = compare(build, shape, make, 10**9, 500)[1]
+        for name, (build, shape, repeats) in MODELS.items():
+            plain, reading, first = compare(build, shape, make, 1, repeats)
+            rows.append(
+                {
+                    "optimizer": label,
+                    "model": name,
+                    "step, ms": round(1e3 * plain, 2),
+                    "hooks, µs": round(1e6 * hooks),
+                    "a reading, ms": round(1e3 * reading, 1),
+                    "the first, ms": round(1e3 * first),
+                    "cost": f"{(hooks + reading / EVERY) / plain:.2%}",
+                }
+            )
+    print(table(rows))
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    rows = [
-        {"model": name, "optimizer": label, **measure(*model, make)}
-        for name, model in MODELS.items()
-        for label, make in OPTIMIZERS.items()
-    ]
-    print(table(rows))
+    main()

@@ -276,8 +276,12 @@ def test_command_refusals(capsys, line, message):
     assert fnmatch(capsys.readouterr().err, f"*{message}*")
 
 
-@pytest.mark.parametrize(("name", "other"), [("optax:adamw", "torch"), ("torch.optim:AdamW", "jax")])
-def test_one_framework_does_not_load_the_other(name, other):
-    code = f"import sys, dwindle.cli as c; c.main(['audit', '{name}', '--json']); sys.exit('{other}' in sys.modules)"
-    report = json.loads(subprocess.check_output([sys.executable, "-c", code]))
-    assert (report["kind"], report["convention"], report["bfloat16"]) == (*TORCH, 0)
+def test_command_as_json(capsys):
+    assert main(["audit", "torch.optim.AdamW", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["kind"], report["convention"], report["default"], report["bfloat16"]) == (*TORCH, 0.01, 0)
+
+
+def test_auditing_optax_does_not_load_torch():
+    code = "import sys, dwindle, optax; a = dwindle.audit(optax.lion); print(a.bfloat16, 'torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["0.0", "False"]

@@ -114,8 +114,8 @@ def test_a_reading_against_the_weights_themselves(make, step):
     assert weight["layer"] == "0.weight"
     assert weight["norm"] == pytest.approx(float(new.norm()))
     assert weight["turn"] == pytest.approx(float(torch.cosine_similarity(old, new).acos().mean()), rel=1e-4)
-    assert (weight["asked"], weight["applied"], weight["ratio"]) == pytest.approx((1e-4, 1e-4, 1), rel=1e-3)
-    assert (bias["asked"], bias["applied"], bias["ratio"], bias["equilibrium_turn"]) == (0, 0, None, None)
+    assert (weight["asked"], weight["applied"], weight["mean_ratio"]) == pytest.approx((1e-4, 1e-4, 1), rel=1e-3)
+    assert (bias["asked"], bias["applied"], bias["mean_ratio"], bias["equilibrium_turn"]) == (0, 0, None, None)
 
 
 @pytest.mark.parametrize(("lr", "ratio"), [(2e-5, 0.95), (1e-5, 1.15), (5e-6, 1.72), (2e-6, 0)])
@@ -131,7 +131,7 @@ def test_rounding_at_small_rates(lr, ratio):
 @pytest.mark.parametrize(("make", "ratio"), [(ADAMW, 0), (OURS, 1)])
 def test_rounding_in_bfloat16(make, ratio):
     watcher = noise(make, 20, shape=(128, 128), std=1, dtype=torch.bfloat16)
-    assert watcher.latest[0]["ratio"] == pytest.approx(ratio, abs=0.1)
+    assert watcher.latest[0]["mean_ratio"] == pytest.approx(ratio, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,7 @@ def test_l2_is_what_two_whole_trainings_differ_by(make):
         partial(torch.optim.SGD, lr=0.01, momentum=0.5, weight_decay=0.3),
         partial(torch.optim.SGD, lr=0.01, momentum=0.5, weight_decay=0.3, nesterov=True),
         partial(dwindle.SGDW, lr=0.01, momentum=0.8, decay=0.005),
+        partial(dwindle.RMSprop, lr=0.01, decay=0.005),
     ],
 )
 def test_noisy_training_settles_where_theory_says(make):
@@ -205,6 +206,24 @@ def test_other_libraries(timm):
         assert (row["equilibrium_turn"] is not None) == predicted
 
 
+def test_quantized_state_in_a_tensor_subclass():
+    import torchao.optim
+
+    with torch.compiler.set_stance("force_eager"):
+        row = noise(partial(torchao.optim.AdamW8bit, lr=1e-3, weight_decay=0.1), 2).latest[0]
+    assert row["applied"] == pytest.approx(1e-4, rel=1e-3)
+
+
+def test_an_optimizer_that_overwrites_its_gradients():
+    import optimi
+
+    def applied(make):
+        torch.manual_seed(0)
+        return noise(partial(make, lr=1e-3, weight_decay=0.1, betas=(0.9, 0.99)), 50, every=50).latest[0]["applied"]
+
+    assert applied(partial(optimi.Adam, triton=False)) == pytest.approx(applied(torch.optim.Adam), rel=0.01)
+
+
 def test_the_optimizer_inside_accelerates_wrapper():
     from accelerate import Accelerator
 
@@ -212,7 +231,7 @@ def test_the_optimizer_inside_accelerates_wrapper():
     model, optimizer = Accelerator(cpu=True).prepare(model, ADAMW(model.parameters()))
     watcher = watch(model, optimizer)
     plain_step(model, optimizer)
-    assert watcher.metrics()["ratio/0.weight"] == pytest.approx(1, rel=1e-3)
+    assert watcher.metrics()["mean_ratio/0.weight"] == pytest.approx(1, rel=1e-3)
 
 
 def test_odd_parameters():
@@ -229,7 +248,10 @@ def test_odd_parameters():
     assert applied == pytest.approx({"scalar": 0.01, "complex": 0.01, "idle": 0}, rel=1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated:DeprecationWarning")
 def test_a_copy_never_talks_to_other_ranks(tmp_path):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     class Averaging(torch.optim.SGD):
         def step(self):
             torch.distributed.all_reduce(self.param_groups[0]["params"][0].grad)
@@ -240,7 +262,8 @@ def test_a_copy_never_talks_to_other_ranks(tmp_path):
         with pytest.warns(UserWarning, match="talks to other ranks") as caught:
             row = noise(partial(Averaging, weight_decay=0.1), 2).latest[0]
         ours = partial(OURS, max_grad_norm=0.1, norm_group=torch.distributed.group.WORLD)
-        assert noise(ours, 1).latest[0]["ratio"] == pytest.approx(1, rel=1e-3)
+        sharded = partial(ZeroRedundancyOptimizer, optimizer_class=ours.func, **ours.keywords)
+        assert noise(lambda params: sharded(list(params)), 1).latest[0]["mean_ratio"] == pytest.approx(1, rel=1e-3)
     finally:
         torch.distributed.destroy_process_group()
     assert len(caught) == 1

@@ -30,6 +30,8 @@ class OptaxSubject:
         schedule: Sequence[float],
         dtype: str = "float32",
     ) -> Iterator[Step]:
+        state: Any = None
+
         def tree(values: Array) -> dict[str, Any]:
             return {"kernel": jnp.asarray(values.astype(jnp.dtype(dtype)))}
 
@@ -42,7 +44,6 @@ class OptaxSubject:
             return np.asarray(new["kernel"]).astype(float)
 
         params = tree(weights)
-        state: Any = None
         rates = [lr * eta for eta in schedule]
         with warnings.catch_warnings(action="ignore"):
             try:

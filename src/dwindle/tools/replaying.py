@@ -1,7 +1,6 @@
 """Copies of a live optimizer, to try steps on without touching the training."""
 
 import copy
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from dwindle.optim import shards
 from dwindle.optim.base import Optimizer as DwindleOptimizer
@@ -27,7 +27,10 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return local(tensor).to_dense().clone()
+    """A copy."""
+    if is_traceable_wrapper_subclass(tensor := local(tensor)):  # torchao's state has no clone().
+        return transform_subclass(tensor, lambda _, inner: whole(inner))
+    return tensor.to_dense().clone()
 
 
 def sample(tensor: Tensor) -> Tensor:
@@ -43,7 +46,12 @@ def real(tensor: Tensor) -> Tensor:
 
 
 def settings_of(group: Group) -> Group:
-    return copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
+    """A group's settings as they are now. A rate or a clock in a tensor changes in place."""
+    return {
+        key: value.detach().clone() if torch.is_tensor(value) and value.numel() == 1 else value
+        for key, value in group.items()
+        if key not in ("params", "param_names")
+    }
 
 
 class Layer(NamedTuple):
@@ -67,13 +75,13 @@ class Replayer:
             # A copy sees too few gradients to find the norm, and must not ask other ranks for theirs.
             config = optimizer._config
             self._clip = min(1.0, float((config.max_grad_norm or math.inf) / optimizer.grad_norm))
-            self._stand_ins[id(config)] = dataclasses.replace(config, norm_group=None)
+            self._stand_ins[id(config.norm_group)] = None
 
     def subject(self, index: int) -> TorchSubject:
         """The optimizer with the settings of one group and no state, for the experiments of an audit."""
 
         def make(params: list[Tensor], lr: float, weight_decay: float) -> Optimizer:
-            group = {**settings_of(self.settings[index]), "params": params, "weight_decay": weight_decay}
+            group = {**self._own_settings(index), "params": params, "weight_decay": weight_decay}
             set_rate(group, lr)
             return self._copy({index: group}, {}, {})
 
@@ -109,11 +117,12 @@ class Replayer:
         self, layers: Sequence[Layer], take: Callable[[Tensor], Tensor], steps: int, decay: bool
     ) -> list[list[Tensor]]:
         """Each layer's weights after each step. At most the first step has decay."""
-        groups = {i: {**settings_of(self.settings[i]), "params": []} for i in sorted({x.group for x in layers})}
+        groups = {i: {**self._own_settings(i), "params": []} for i in sorted({x.group for x in layers})}
         state: dict[Tensor, Any] = {}
         copies: dict[int, Tensor] = {}
         for p, index, _ in layers:
-            copies[id(p)] = twin = torch.nn.Parameter(take(p))
+            twin: Tensor = torch.nn.Parameter(take(p))
+            copies[id(p)] = twin
             groups[index]["params"].append(twin)
             state[twin] = {
                 key: take(value) if torch.is_tensor(value) else copy.deepcopy(value)
@@ -144,6 +153,9 @@ class Replayer:
         memo |= {id(source.param_groups): list(groups.values()), id(source.state): defaultdict(dict, state)}
         twin.__setstate__(copy.deepcopy(attributes, memo))
         return twin
+
+    def _own_settings(self, index: int) -> Group:
+        return copy.deepcopy(self.settings[index], dict(self._stand_ins))
 
     def _is_elementwise(self, p: Tensor) -> bool:
         """Whether some rows of `p`, with the same rows of its state, can step by themselves."""

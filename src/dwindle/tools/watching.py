@@ -25,14 +25,21 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
-_RULES = ("Adam", "RAdam", "RMSprop", "SGD")  # Those whose equilibrium is known.
+_RULES: dict[str, Any] = {  # Those whose equilibrium is known.
+    "Adam": torch.optim.Adam,
+    "RAdam": torch.optim.RAdam,
+    "RMSprop": torch.optim.RMSprop,
+    "SGD": (torch.optim.SGD, SGDW),
+}
+# Where Accelerate, Lightning, torch's ZeRO and timm's Lookahead keep the optimizer that takes the steps.
+_INNER = ("optimizer", "optim", "_base_optimizer")
 
 
 def watch(
     model: nn.Module,
     optimizer: Optimizer,
     *,
-    every: int = 200,
+    every: int = 500,
     log: Callable[[dict[str, float]], object] | None = None,
 ) -> "Watch":
     """Take a reading of each layer at the optimizer's next step, and then at every `every` steps.
@@ -43,9 +50,8 @@ def watch(
         raise TypeError("watch takes a torch.nn.Module and then a torch.optim.Optimizer")
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every is a whole number of steps, at least 1, not {every!r}")
-    # Accelerate, Lightning and torch's ZeRO step an inner optimizer.
-    while isinstance(inner := getattr(optimizer, "optimizer", getattr(optimizer, "optim", None)), Optimizer):
-        optimizer = inner
+    while inner := [x for name in _INNER if isinstance(x := getattr(optimizer, name, None), Optimizer)]:
+        optimizer = inner[0]
     held = {p for group in optimizer.param_groups for p in group["params"]}
     if held and held.isdisjoint(model.parameters()):
         raise ValueError("the optimizer holds none of this model's parameters")
@@ -71,10 +77,23 @@ class _Before:
     described: list[Row] | None
     weights: dict[Tensor, Tensor]
     gradients: dict[Tensor, Tensor] = field(default_factory=dict)
+    arrived: set[Tensor] = field(default_factory=set)
     hooks: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
-    def keep(self, p: Tensor, gradient: Tensor) -> None:
-        self.gradients[p] = sample(gradient)
+    def follow_gradient(self, p: Tensor) -> None:
+        """A step may overwrite the gradient, compute it anew in a closure, or compute and free it."""
+        if p.grad is not None:
+            self.gradients[p] = sample(p.grad)
+        self.hooks.callback(p.register_hook(partial(self._arrived, p)).remove)
+
+    def gradient(self, p: Tensor) -> Tensor | None:
+        # A closure can go on to unscale or clip what arrived.
+        return sample(p.grad) if p in self.arrived and p.grad is not None else self.gradients.get(p)
+
+    def _arrived(self, p: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.gradients[p] = sample(gradient)
+            self.arrived.add(p)
 
 
 class Watch:
@@ -90,10 +109,10 @@ class Watch:
         self._forms: dict[int, tuple[Finding, str | None]] = {}
         self._totals: dict[str, tuple[float, float]] = {}
         self._replayable = True
-        self._hooks = (
-            optimizer.register_step_pre_hook(torch.compiler.disable(self._begin)),
-            optimizer.register_step_post_hook(torch.compiler.disable(self._end)),
-        )
+        begin, end = self._begin, self._end
+        if not isinstance(optimizer, DwindleOptimizer):  # Ours hide their whole step from torch.compile.
+            begin, end = torch.compiler.disable(begin), torch.compiler.disable(end)
+        self._hooks = optimizer.register_step_pre_hook(begin), optimizer.register_step_post_hook(end)
 
     def metrics(self) -> dict[str, float]:
         """The latest reading as {"quantity/layer": number}, with its "step"; empty before the first."""
@@ -143,9 +162,10 @@ class Watch:
             list(optimizer.describe()) if isinstance(optimizer, DwindleOptimizer) else None,
             {p: sample(p) for p in params if not nn.parameter.is_lazy(p) and local(p).numel()},
         )
-        for p in before.weights:
-            if p.grad is None:  # It may arrive, and be freed again, inside the step.
-                before.hooks.callback(p.register_hook(partial(before.keep, p)).remove)
+        for group in optimizer.param_groups:
+            for p in group["params"]:
+                if group.get("weight_decay") and p in before.weights:
+                    before.follow_gradient(p)
 
     def _end(self, *_: object) -> None:
         if not self._stepping:  # A subclass that calls its parent's step fires the hooks twice.
@@ -170,10 +190,7 @@ class Watch:
         replayer = Replayer(self._optimizer, before.settings)
         plans = [self._plan(replayer, before, index) for index in range(len(before.settings))]
         decayed = [p for p in names if plans[places[p]].shrink]
-        for p in decayed:
-            if p.grad is not None:
-                before.keep(p, p.grad)
-        layers = [Layer(p, places[p], before.gradients[p]) for p in decayed if p in before.gradients]
+        layers = [Layer(p, places[p], g) for p in decayed if (g := before.gradient(p)) is not None]
         momenta = [plan.momentum * (plan.kind == "l2") for plan in plans]
         applied = self._on_a_copy(lambda: replayer.shrinks(layers, momenta)) or {}
         stepped = {layer.p for layer in layers}
@@ -185,22 +202,22 @@ class Watch:
     def _plan(self, replayer: Replayer, before: _Before, index: int) -> _Plan:
         group = before.settings[index]
         lr, decay = float(group.get("lr") or 0), float(group.get("weight_decay") or 0)
-        rule = next((name for name in _RULES if isinstance(self._optimizer, getattr(torch.optim, name))), None)
         if before.described:
             row = before.described[index]
             lr, kind = row["lr"], row["kind"]
-            rule = "SGD" if isinstance(self._optimizer, SGDW) else rule
+            rule = next((name for name, classes in _RULES.items() if isinstance(self._optimizer, classes)), None)
             shrink = lr * row["l2"] if kind == "l2" else row["shrink"] or 0.0
         elif decay:
             if index not in self._forms:
                 self._forms[index] = self._on_a_copy(lambda: _form(replayer, index)) or (Finding("other"), None)
-            finding, found_rule = self._forms[index]
-            kind, rule = finding.kind, rule or found_rule
+            finding, rule = self._forms[index]
+            kind = finding.kind
             shrink = finding.shrink.size(lr, decay) if finding.shrink else lr * decay
         else:
-            kind, shrink = "none", 0.0
-        momentum = group["betas"][0] if group.get("betas") else group.get("beta1", group.get("momentum"))
-        momentum = float(momentum or 0)
+            kind, shrink, rule = "none", 0.0, None
+        # bitsandbytes keeps SGD's momentum in `betas`, and RMSprop's smoothing too.
+        betas = group.get("betas") if rule != "RMSprop" else None
+        momentum = float((betas[0] if betas else group.get("beta1", group.get("momentum"))) or 0)
         if group.get("cautious_decay"):
             rule = None  # The theory has every weight shrink.
         return _Plan(lr, shrink, kind, rule, momentum if momentum < 1 else 0.0, bool(group.get("nesterov")))
@@ -220,7 +237,7 @@ class Watch:
             "equilibrium_norm": None,
             "asked": plan.shrink,
             "applied": applied,
-            "ratio": total_applied / total_asked if total_asked else None,
+            "mean_ratio": total_applied / total_asked if total_asked else None,
             "turn": _turn(real(old), real(sample(p))),
             "equilibrium_turn": None,
         }
