@@ -72,7 +72,7 @@ class Adam(Rule):
     """Algorithm 2, and with `amsgrad` the variant of Reddi et al. (2018)."""
 
     amsgrad: bool = False
-    settings = ("beta1", "beta2", "eps")
+    settings: ClassVar[tuple[str, ...]] = ("beta1", "beta2", "eps")
 
     @property
     def slots(self) -> dict[str, Slot]:

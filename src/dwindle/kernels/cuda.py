@@ -57,7 +57,7 @@ class CudaKernel:
         self.sums = torch.empty(len(pieces), dtype=torch.float64, device=device)
         self.done = torch.zeros((), dtype=torch.int64, device=device)
         self.grid, self.constants = (len(pieces),), step_constants(variant) | OPTIONS
-        self.stream = None
+        self.stream: Any = None
         with self._current():
             fixed.refresh()
 

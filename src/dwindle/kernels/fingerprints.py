@@ -19,22 +19,23 @@ Reader = Callable[[list[Any]], None]
 
 def span(tensor: Tensor) -> int:
     """How many elements of memory lie from its first to its last."""
-    if tensor.is_contiguous():
+    if tensor.is_contiguous():  # An empty tensor is.
         return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def is_backed(tensor: Tensor) -> bool:
     """Whether the storage holds every element. It may have been freed or shrunk."""
-    if tensor.numel() == 0 or not (tensor.is_cpu or tensor.is_cuda):
+    count = span(tensor)
+    if not count or not (tensor.is_cpu or tensor.is_cuda):
         return True
-    needed = (int(tensor.storage_offset()) + span(tensor)) * tensor.itemsize
-    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
+    needed = (tensor.storage_offset() + count) * tensor.itemsize
+    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0  # type: ignore[return-value]
 
 
 def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:
     """The owners of tensors whose memory overlaps another's."""
-    starts = [(t.data_ptr(), t, owner) for t, owner in owned if type(t) in PLAIN and not (t.is_meta or t.is_xla)]
+    starts = [(t.data_ptr(), t, owner) for t, owner in owned if type(t) in PLAIN and t.device.type != "xla"]
     found, reach, holder = set(), 0, 0
     for start, end, owner in sorted((at, at + span(t) * t.itemsize, owner) for at, t, owner in starts if at):
         if start < reach:
@@ -46,7 +47,7 @@ def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:
 
 def python_reader(out: np.ndarray) -> Reader:
     def read(tensors: list[Any]) -> None:
-        out.T[:] = [_fingerprint(tensor) for tensor in tensors]
+        out.T[:] = np.array([_fingerprint(tensor) for tensor in tensors], np.int64).reshape(-1, 2)
 
     return read
 

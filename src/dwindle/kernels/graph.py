@@ -59,12 +59,10 @@ class GraphOps:
         return Node("where", a.dtype, a.varying, condition, a, b)
 
     def maximum(self, a: Value, b: Value) -> Node:
-        a, b = _promote(a, b)
-        return self.where(a > b, a, b)
+        return _apply("maximum", a, b)
 
     def minimum(self, a: Value, b: Value) -> Node:
-        a, b = _promote(a, b)
-        return self.where(a < b, a, b)
+        return _apply("minimum", a, b)
 
     def cast(self, x: Node, dtype: str) -> Node:
         return x if x.dtype == dtype else Node("cast", dtype, x.varying, x)
@@ -97,7 +95,7 @@ def _promote(*args: Value, varying: bool = False) -> list[Node]:
 
 
 class Graph(NamedTuple):
-    """Each node comes after its arguments. The leaves are "array", "grad", "index", and these scalars:
+    """Each node comes after its arguments. The leaves are "array", "grad", "index", "noise", and these scalars:
     "constant", "tally", "setting", "shared" and "place"."""
 
     nodes: list[Node]
@@ -112,7 +110,7 @@ class Graph(NamedTuple):
 
 
 @cache
-def of_step(variant: Variant) -> Graph:
+def of_step(variant: Variant, noise_is_given: bool = False) -> Graph:
     codes = [_stored("array", i, dtype) for i, dtype in enumerate(variant.dtypes)]
     grad = _stored("grad", None, variant.grad.dtype)
     tallies = [Node("tally", variant.tally, False, key=i) for i in range(len(variant.tallies))]
@@ -120,6 +118,8 @@ def of_step(variant: Variant) -> Graph:
     shared = Shared(*(Node("shared", "float64", False, key=i) for i in range(len(Shared._fields))))
     key = formats.noise_key(GRAPH.cast(tallies[0], "int32"), Node("place", "int32", False))
     noise = formats.noise(key, Node("index", "int32", True))
+    if noise_is_given:
+        noise = Node("noise", "int32", True, key=0), Node("noise", "int32", True, key=1)
     wide = [GRAPH.cast(tally, "float64") for tally in tallies]
     arrays, tallies = element.update(GRAPH, variant, codes, grad, wide, settings, shared, noise)
     tallies = [GRAPH.cast(tally, variant.tally) for tally in tallies]

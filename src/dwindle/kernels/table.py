@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -32,7 +32,7 @@ class Settings:
 
     def __init__(self, groups: int, columns: int) -> None:
         self.table = np.zeros((groups + 1, max(columns, len(Shared._fields))))
-        self.cells = self.table.data  # Writes one cell faster than NumPy does.
+        self.cells: Any = self.table.data  # Writes one cell faster than NumPy does.
         self.live: dict[tuple[int, int], Tensor] = {}
 
     def put(self, row: int, column: int, value: float | Tensor) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dwindle import formats
-from dwindle.kernels import element
-from dwindle.kernels.element import Shared, Variant
+from dwindle.kernels import tensor_program
+from dwindle.kernels.element import Variant
 from dwindle.kernels.table import ABSENT, Entry, Settings
 from dwindle.ops import NumberOps, Value
 
@@ -23,12 +23,9 @@ INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
 class TorchOps(NumberOps):
-    """The operations of `dwindle.ops` on tensors, and on the Python numbers that a rule mixes with them."""
+    """The operations of `dwindle.ops` on tensors, and on the Python numbers that a schedule mixes with them."""
 
-    def sqrt(self, x: Value) -> Value:  # type: ignore[override]
-        return x.sqrt() if isinstance(x, Tensor) else super().sqrt(x)
-
-    def cos(self, x: Value) -> Value:  # type: ignore[override]
+    def cos(self, x: Value) -> Value:
         return x.cos()
 
     def maximum(self, a: Value, b: Value) -> Value:  # type: ignore[override]
@@ -44,7 +41,7 @@ class TorchOps(NumberOps):
         return chosen.int() if chosen.dtype == torch.int64 else chosen
 
     def cast(self, x: Value, dtype: str) -> Value:
-        return x.to(getattr(torch, dtype)) if isinstance(x, Tensor) else np.dtype(dtype).type(x).item()
+        return x.to(getattr(torch, dtype))
 
     def bits(self, x: Tensor) -> Tensor:
         return x.view(torch.int32)
@@ -90,7 +87,7 @@ def pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
     if first.is_complex():
         tensors = [torch.view_as_real(t) for t in tensors]
     if all(map(Tensor.is_contiguous, tensors)):
-        tensors = [t.view(-1) for t in tensors]
+        tensors = [t.view(-1) for t in tensors] if tensors[0].dim() != 1 else tensors
     return _split(tensors, piece_size(first.device))
 
 
@@ -136,39 +133,36 @@ class TensorKernel:
     @torch.no_grad()
     def step(self, tensors: Sequence[Tensor]) -> None:
         self.settings.wait()
-        rows = self.settings.table.tolist()
-        shared = Shared(*rows[0][: len(Shared._fields)])
+        rows = [tuple(row) for row in self.settings.table.tolist()]
         alike: dict[object, list[Entry]] = {}
-        for entry in self._active():
-            tallies = tuple(tensors[i].item() for i in entry.tallies)
-            if self.joins:
-                alike.setdefault((tuple(rows[entry.group + 1]), tallies), []).append(entry)
-            else:
-                self._step_alike([entry], tensors, rows, shared)
+        for i, entry in enumerate(self._active()):
+            key = (rows[entry.group + 1], *[tensors[at].item() for at in entry.tallies]) if self.joins else i
+            alike.setdefault(key, []).append(entry)
         for entries in alike.values():
-            self._step_alike(entries, tensors, rows, shared)
+            self._step_alike(entries, tensors, rows[entries[0].group + 1], rows[0])
 
     def _active(self) -> list[Entry]:
-        return [entry for entry in self.entries if self.addresses[entry.grad] != ABSENT]
+        present = (self.addresses != ABSENT).tolist()
+        return [entry for entry in self.entries if present[entry.grad]]
 
     def _step_alike(
-        self, entries: list[Entry], tensors: Sequence[Tensor], rows: list[list[float]], shared: Shared
+        self, entries: list[Entry], tensors: Sequence[Tensor], settings: Sequence[float], shared: Sequence[float]
     ) -> None:
         """Step entries that have the same settings and tallies."""
-        tallies = [tensors[i].item() for i in entries[0].tallies]
+        program, tallies = tensor_program.of_step(self.variant), [tensors[at].item() for at in entries[0].tallies]
+        prepared = program.prepare(tally=tallies, setting=settings, shared=shared)
         for batch in self._batches(entries, tensors):
-            columns = list(zip(*(piece.views for piece in batch), strict=True))
-            *codes, grad = (load(torch.cat(column) if len(batch) > 1 else column[0]) for column in columns)
+            columns, joined = list(zip(*[piece.views for piece in batch], strict=True)), len(batch) > 1
+            *codes, grad = (load(torch.cat(column) if joined else column[0]) for column in columns)
             sizes = [piece.views[0].numel() for piece in batch]
-            noise = self._noise(batch, sizes, int(tallies[0]), grad) if self.variant.stochastic else (0, 0)
-            settings = rows[entries[0].group + 1]
-            codes, after = element.update(TORCH, self.variant, codes, grad, tallies, settings, shared, noise)
-            for column, code in zip(columns, codes, strict=False):
-                code = unload(code, column[0].dtype)
-                torch._foreach_copy_(column, code.split(sizes) if len(batch) > 1 else [code])
-        for entry in entries:
-            for i, value in zip(entry.tallies, after, strict=True):
-                tensors[i].fill_(value)
+            noise = self._noise(batch, sizes, int(tallies[0]), grad) if self.variant.stochastic else ()
+            for column, code in zip(columns, program.run(prepared, codes, grad, noise), strict=False):
+                if code is not column[0]:
+                    code = unload(code, column[0].dtype)
+                    torch._foreach_copy_(column, code.split_with_sizes(sizes) if joined else [code])
+        for i, at in enumerate(program.tallies):
+            counts = [tensors[entry.tallies[i]] for entry in entries]
+            torch._foreach_copy_(counts, [counts[0].fill_(prepared[at])] * len(counts))
 
     def _batches(self, entries: list[Entry], tensors: Sequence[Tensor]) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
@@ -178,7 +172,7 @@ class TensorKernel:
             for views in pieces([tensors[i] for i in (*entry.arrays, entry.grad)]):
                 piece, size = Piece(views, entry.place, start), views[0].numel()
                 start += size
-                if views[0].dim() != 1:
+                if views[0].dim() != 1 or size > limit // 4:
                     yield [piece]
                     continue
                 if size > room:

@@ -20,6 +20,8 @@ CALLS = {
     "sqrt": "tl.sqrt({})",
     "pow": "tl.exp(tl.log({}) * {})",
     "where": "tl.where({}, {}, {})",
+    "maximum": "tl.where({0} > {1}, {0}, {1})",
+    "minimum": "tl.where({0} < {1}, {0}, {1})",
     "spread": "{}",
 }
 IN_FLOAT32 = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # The plain ones are approximate.

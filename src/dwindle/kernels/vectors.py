@@ -93,8 +93,11 @@ class Lanes:
         if name == "where":
             return b.select(*args)
         source = node.args[0].dtype
+        compare = b.icmp_signed if source == "int32" else b.fcmp_ordered
         if name in COMPARISONS:
-            return (b.icmp_signed if source == "int32" else b.fcmp_ordered)(COMPARISONS[name], *args)
+            return compare(COMPARISONS[name], *args)
+        if name in ("maximum", "minimum"):
+            return b.select(compare(">" if name == "maximum" else "<", *args), *args)
         kind = ir.VectorType(TYPES[node.dtype], self.count) if node.varying else TYPES[node.dtype]
         if name == "bitcast":
             return b.bitcast(args[0], kind)

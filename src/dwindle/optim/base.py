@@ -27,6 +27,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, options: Mapping[str, Any], **arguments: Any) -> None:
         self._config = config = configure(type(self).__name__, dict(options), arguments)
         self._alphas: list[float] = []
+        self._mirrored: dict[int, dict[str, float]] = {}
         self._stepper: Stepper | None = None
         self._built = self._decay_is_used = False
         chosen = decay.given(vars(config))
@@ -38,6 +39,7 @@ class Optimizer(torch.optim.Optimizer):
             self._refuse_unused(chosen)
         self._built = True
         self._stepper = Stepper(self)
+        self._stepper.fresh = True
 
     def _refuse_unused(self, chosen: decay.Decay) -> None:
         equal = decay.amount(chosen, self._alpha(0), self._config.cycle_steps(0), "")
@@ -69,9 +71,11 @@ class Optimizer(torch.optim.Optimizer):
         groups.interpret(self, group | keys, where)
         super().add_param_group(param_group)
         # Under ZeroRedundancyOptimizer, the parameters that take the decay may all be on other ranks.
-        mirrored = any(key in param_group for key in decay.NEW_UNITS)
-        self._decay_is_used |= own is None and (mirrored or bool(param_group["params"]))
-        param_group |= keys
+        mirrored = {key: v for key in decay.NEW_UNITS if (v := getattr(config, key)) and param_group.get(key) == v}
+        self._decay_is_used |= own is None and bool(mirrored or param_group["params"])
+        if self._built and own and mirrored:  # It will write the constructor's keyword into the group once more.
+            self._mirrored[len(self._alphas)] = mirrored
+        param_group |= keys | groups.without_mirrored(param_group)
         self._alphas.append(alpha)
 
     def _check_whole_optimizer_keys(self, group: Group, where: str) -> None:
@@ -99,12 +103,14 @@ class Optimizer(torch.optim.Optimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step every parameter that has a gradient, after `closure` if there is one, and return what that returns."""
-        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        watched = hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or profiler._is_profiler_enabled
-        # torch's wrapper costs as much as a small step. A subclass's own step() has been through it already.
-        if watched and type(self).step.__code__ is not _step_with_hooks.__code__:
-            return _step_with_hooks(self) if closure is None else _step_with_hooks(self, closure)
-        return _step(self, closure)
+        # torch's wrapper, which runs the hooks and labels the step for a profiler, costs as much as a small step.
+        hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        if not (hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or profiler._is_profiler_enabled):
+            return _step(self, closure)
+        if type(self).step.__code__ is _profiled_step.__code__:  # A subclass's own step() has been through it.
+            return _step(self, closure)
+        args = (self,) if closure is None else (self, closure)
+        return _profiled_step(*args) if profiler._is_profiler_enabled else _hooked_step(*args)
 
     step.hooked = True  # type: ignore[attr-defined]
 
@@ -171,9 +177,8 @@ class Optimizer(torch.optim.Optimizer):
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            key: vars(self)[key] for key in ("_config", "_alphas", "_built", "_decay_is_used")
-        }
+        kept = ("_config", "_alphas", "_mirrored", "_built", "_decay_is_used")
+        return super().__getstate__() | {key: vars(self)[key] for key in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)  # torch's AdamW would make every group decoupled.
@@ -189,4 +194,14 @@ def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any
     return loss
 
 
-_step_with_hooks = torch.optim.Optimizer.profile_hook_step(_step)
+def _hooked_step(*args: Any) -> Any:
+    optimizer, kwargs = args[0], dict[str, Any]()
+    for hook in (*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()):
+        args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+    loss = _step(*args, **kwargs)
+    for hook in (*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()):
+        hook(optimizer, args, kwargs)
+    return loss
+
+
+_profiled_step = torch.optim.Optimizer.profile_hook_step(_step)

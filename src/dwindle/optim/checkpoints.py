@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dwindle import checks
-from dwindle.optim import decay, groups, storage
+from dwindle.optim import decay, groups, shards, storage
 from dwindle.optim.groups import Group
 from dwindle.optim.options import WHOLE_OPTIMIZER
 from dwindle.optim.stepper import members_of
@@ -36,6 +36,9 @@ def finish(state_dict: dict[str, Any]) -> dict[str, Any]:
     tensors = (value for state in states for value in state.values() if isinstance(value, Tensor))
     if any(tensor.itemsize < 4 for tensor in tensors):
         state_dict["format_version"] = FORMAT_VERSION
+        for key, state in state_dict["state"].items():
+            if isinstance(state, dict):
+                state_dict["state"][key] = {name: shards.sendable(value) for name, value in state.items()}
     return state_dict
 
 
@@ -52,6 +55,7 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
         if state := saved_state.get(key):
             layout = storage.layout_of(param, member.method, member.name)
             _check_complete(state, layout, member.name)
+            state = storage.narrowed(state)
             storage.check_state(param, state, layout, f"{member.name} in the checkpoint")
             work.append((param, state, layout, member.group))
     if notes:
@@ -110,6 +114,7 @@ def _match(ours: list[Group], saved: list[Group]) -> tuple[list[Group], list[Any
 def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any, Any], notes: list[str]) -> Group:
     """A group with the checkpoint's settings, less those that the constructor keeps."""
     ours = optimizer.param_groups[index]
+    ours = ours | {key: None for key in decay.NEW_UNITS if key in ours}
     _check_class(optimizer, saved, index)
     taken = deepcopy({key: value for key, value in saved.items() if key not in KEPT})
     if "param_names" not in ours and "param_names" in saved:
@@ -135,7 +140,7 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
     # These describe the constructor's amount, and not the checkpoint's. The keys stay, for Distributed Checkpoint.
     merged = ours | {key: None for key in ("decay_steps",) if key in ours} | taken
     checks.number(f"group {index} of the checkpoint: weight_decay", merged["weight_decay"])
-    steps = optimizer._config.cycle_steps(merged.get("clock", 0))
+    steps = optimizer._config.cycle_steps(merged.get("clock") or 0)
     before, after = (_strength(group, "base_lr" in ours, steps) for group in (ours, merged))
     if not math.isclose(before, after, rel_tol=1e-6) or any(
         bool(ours.get(f)) != bool(merged.get(f)) for f in decay.FLAGS

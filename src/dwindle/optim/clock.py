@@ -36,6 +36,12 @@ class Clock:
         self.count = 0  # On the device, this is an upper bound.
         self.tensor: Tensor | None = None
 
+    def catch_up(self, groups: list[Group], state: Any) -> None:
+        """ZeroRedundancyOptimizer loads state without telling us, and a checkpoint of torch's has no clock."""
+        if self.config.schedule is not None and not now(groups):
+            for group in groups:
+                group["clock"] = max((int(s.get("step", 0)) for s in state.values()), default=0)
+
     def read(self, groups: list[Group], device: torch.device | None) -> None:
         """Put this step's η into the settings."""
         config, settings = self.config, self.reader.settings

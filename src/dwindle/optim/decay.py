@@ -44,11 +44,6 @@ def of_group(group: Mapping[str, Any], config: Config, where: str) -> Decay | No
         del own[inherited.keyword]
         if own.get("weight_decay") == 0 and config.weight_decay == 0 and not isinstance(config.weight_decay, Default):
             raise ValueError(f"{where}leave out the constructor's weight_decay=0, which here hides {inherited.keyword}")
-    if "base_lr" in group and "weight_decay" in own and len(own) == 2:
-        # A group that an optimizer has converted before holds both.
-        first = next(Decay(*item) for item in own.items() if item[0] != "weight_decay")
-        if math.isclose(amount(first, group["base_lr"], group.get("decay_steps"), where), own["weight_decay"]):
-            return first
     return given(own, where)
 
 
@@ -78,7 +73,8 @@ def keys_for(
     inherited = given(vars(config))
     decay = own or inherited or Decay("weight_decay", 0.0)
     steps = config.cycle_steps(clock)
-    keys = {"weight_decay": amount(decay, alpha, steps, where)}
+    # A keyword in a group is spent once it is converted. ZeroRedundancyOptimizer would put a deleted one back.
+    keys = {key: None for key in NEW_UNITS if key in group} | {"weight_decay": amount(decay, alpha, steps, where)}
     keys |= {flag: True for flag in FLAGS if group.get(flag, getattr(config, flag))}
     # A group without decay is of the constructor's kind, so that one kernel serves both.
     keyword = inherited.keyword if inherited and decay == ("weight_decay", 0) else decay.keyword

@@ -26,13 +26,15 @@ def to_torch(optimizer: Any) -> dict[str, Any]:
     ours = next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("dwindle."))
     if not hasattr(torch.optim, ours.__name__):
         raise ValueError(f"torch has no {ours.__name__}, so it cannot go on with this run: save state_dict() instead")
-    saved = optimizer.state_dict()
+    rows, saved = optimizer.describe(), optimizer.state_dict()
     state, groups = {}, []
-    for group, packed, row in zip(optimizer.param_groups, saved["param_groups"], optimizer.describe(), strict=True):
+    for group, packed, row in zip(optimizer.param_groups, saved["param_groups"], rows, strict=True):
         groups.append(_torch_group(optimizer, ours.__name__, packed, row))
         rule = optimizer._rule(group)
         for param, key in zip(group["params"], packed["params"], strict=True):
-            if entries := _torch_state(param, saved["state"].get(key, {}), counts="step" in rule.tallies):
+            if entries := _torch_state(
+                param, storage.narrowed(saved["state"].get(key, {})), counts="step" in rule.tallies
+            ):
                 state[key] = entries
     return {"state": state, "param_groups": groups}
 

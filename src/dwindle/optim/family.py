@@ -106,7 +106,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
             for param in group["params"]:
                 if param.dtype in storage.REAL:
                     layout = storage.layout_of(param, method, "a parameter")
-                    self.state[param] = storage.made_ready(param, self.state[param], layout, group)
+                    self.state[param] = storage.made_ready(param, {}, layout, group)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         return rules.Adagrad()

@@ -14,6 +14,7 @@ from dwindle import checks, formats
 from dwindle.kernels.element import GROUP_COLUMNS, Method
 from dwindle.kernels.table import Settings
 from dwindle.optim import decay
+from dwindle.optim.options import WHOLE_OPTIMIZER
 from dwindle.rules import Slot
 
 if TYPE_CHECKING:
@@ -77,6 +78,11 @@ def interpret(optimizer: "Optimizer", group: Mapping[str, Any], where: str) -> t
     cautious, clipped = bool(group.get("cautious_decay")), config.max_grad_norm is not None
     method = Method(rule, decoupled, cautious, bool(group["maximize"]), clipped, **storage)
     return method, [values[column] for column in GROUP_COLUMNS + rule.settings]
+
+
+def without_mirrored(group: Group) -> Group:
+    """ZeroRedundancyOptimizer saves our keywords with its groups, and no file can hold a process group."""
+    return {key: None for key in WHOLE_OPTIMIZER if key in group}
 
 
 def rate(lr: Any, where: str) -> Any:
@@ -143,13 +149,15 @@ class GroupReader:
         group, copy, where = optimizer.param_groups[index], self.copies[index], f"group {index}: "
         check_keys(group.keys() - copy.keys(), optimizer.defaults, where)
         keys: Group = {}
-        written = {key: group[key] for key in decay.NEW_UNITS if group.get(key) not in (None, copy.get(key))}
+        written = {key: group[key] for key in decay.NEW_UNITS if group.get(key) is not None}
+        if written and written == optimizer._mirrored.pop(index, None):
+            keys, written = dict.fromkeys(written), {}
         if written or (group.get("corrected_decay") and "base_lr" not in group):
             own = decay.given(written, where) or decay.Decay("weight_decay", group["weight_decay"])
             alpha, clock = optimizer._alpha(index), int(group.get("clock", 0))
-            keys = decay.keys_for(group, own, optimizer._config, alpha, clock, where)
+            keys |= decay.keys_for(group, own, optimizer._config, alpha, clock, where)
         method, row = interpret(optimizer, group | keys, where)
-        group |= keys
+        group |= keys | without_mirrored(group)
         if method != self.methods[index]:
             self.methods[index], self.layout = method, object()
         for column, value in enumerate(row):

@@ -78,9 +78,9 @@ class Plan:
         self.grads_at = len(tensors) - len(params)
         entries = self._entries(tensors, params, members, state, layouts)
 
-        fused = any(layout.kernel.fused for layout in layouts.values())
+        self.fused = {i for i, layout in layouts.items() if layout.kernel.fused}
         self.marks = np.zeros((2, len(tensors)), np.int64)
-        self.read = _reader(fused and all(p.is_cpu or p.is_cuda for p in params))(self.marks)
+        self.read = _reader(bool(self.fused) and all(p.is_cpu or p.is_cuda for p in params))(self.marks)
         for i, layout in layouts.items():
             tensors[self.grads_at + i] = _model_grad(tensors[i], layout)
         self.read(tensors)
@@ -95,7 +95,7 @@ class Plan:
         )
         kinds = defaultdict(list)
         for i, entry in entries.items():
-            kernel = SerialKernel if i in tangled else layouts[i].kernel
+            kernel: Any = SerialKernel if i in tangled else layouts[i].kernel
             kinds[kernel, layouts[i].variant, tensors[i].device, shards.spread_of(params[i])].append(entry)
         # Every rank must join the same sums in the same order, whichever gradients it has.
         self.spreads: dict[shards.Spread, list[Kernel]] = {shards.spread_of(p): [] for p in params}
@@ -104,6 +104,7 @@ class Plan:
         self.kernels = list(chain.from_iterable(self.spreads.values()))
         self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)
         self.device = tensors[next(iter(layouts), 0)].device if params else storage.CPU
+        self.on_cuda = self.device.type == "cuda"
 
     def _collect(self, params: list[Tensor], state: Any, grads: list[Any]) -> list[Any]:
         held = chain.from_iterable(map(dict.values, map(state.get, params, repeat(NO_STATE))))
@@ -158,6 +159,9 @@ class Plan:
             tensors[self.grads_at + i] = _conformed(tensors[self.grads_at + i], tensors[i])
         if odd:
             self.read(tensors)
+            for i in odd:
+                if i in self.fused and self.prints[self.grads_at + i] != self.expected[self.grads_at + i]:
+                    raise RuntimeError(f"the gradient of {self.names[i]} cannot be copied to a plain tensor")
         return tensors, moving
 
     def squares(self, tensors: list[Any]) -> Any:
@@ -206,7 +210,10 @@ def _model_grad(param: Tensor, layout: Layout) -> Tensor:
 @torch.no_grad()
 def _conformed(grad: Tensor, param: Tensor) -> Tensor:
     """A dense copy of a gradient, in the order of its parameter."""
-    if grad.layout == torch.strided:
-        return torch.empty_like(param, dtype=grad.dtype).copy_(grad)
-    dense = grad.to_dense()
-    return dense if storage.same_order(dense, param) else _conformed(dense, param)
+    if grad.layout != torch.strided:
+        grad = grad.to_dense()
+        if type(grad) in PLAIN and storage.same_order(grad, param):
+            return grad
+    copy = torch.empty_like(param, dtype=grad.dtype)
+    copy.copy_(grad)  # What this returns may be wrapped in the gradient's class.
+    return copy

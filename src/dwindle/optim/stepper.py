@@ -28,19 +28,24 @@ class Stepper:
         self.reader = GroupReader(optimizer)
         self.clock = Clock(self.config, self.reader)
         self.lock = threading.RLock()  # The kernels' tables serve one step at a time.
+        self.fresh = False  # The optimizer has neither stepped nor loaded.
         self.layout: object = None
         self.members: list[Member] = []
         self.plans: dict[int | None, Plan] = {}  # Of all the parameters, and of single ones by their place.
         self.squares: float | Tensor | None = None
+        self.scope = shards.NormScope(self.config.norm_group)
 
     def step(self, optimizer: "Optimizer") -> None:
         with self.lock:
+            if self.fresh:
+                self.fresh = False
+                self.clock.catch_up(optimizer.param_groups, optimizer.state)
             plan, tensors, moving = self.bind(None, self.read_groups(optimizer), optimizer.state)
-            if plan.device.type == "cuda" and is_capturing():
+            if plan.on_cuda and is_capturing():
                 self._check_capture(plan)
             squares = None
             if self.config.max_grad_norm:
-                squares = self.squares = self._norm(plan, tensors)
+                squares = self.squares = self._norm(plan, tensors, optimizer.param_groups)
                 if not isinstance(squares, Tensor) and not math.isfinite(squares):
                     warnings.warn(SKIPPED, stacklevel=2)
                     return
@@ -97,12 +102,10 @@ class Stepper:
         for kernel in plan.kernels:
             kernel.step(tensors)
 
-    def _norm(self, plan: Plan, tensors: list[Any]) -> Any:
+    def _norm(self, plan: Plan, tensors: list[Any], groups: list[Group]) -> Any:
         """The squared norm: a tensor if the kernels can act on it without the host."""
         config = self.config
-        squares = plan.squares(tensors)
-        if config.norm_group is not None:
-            squares = shards.total(squares, (config.norm_group,), plan.device)
+        squares = self.scope.total(plan.squares(tensors), groups, plan.device)
         # Any other schedule is a Python function, which needs to know on the host whether the step counts.
         hands_off = config.schedule is None or isinstance(config.schedule, Schedule) or config.capturable
         return squares if plan.queued and hands_off else float(squares)

@@ -174,6 +174,12 @@ def made_ready(
     return new | {key: value for key, value in state.items() if key not in replaced}
 
 
+def narrowed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `shards.sendable`."""
+    coded = {key: t for key, t in state.items() if isinstance(t, Tensor) and str(key).endswith((EXTRA, CODE))}
+    return {**state, **{key: t.short() for key, t in coded.items() if t.dtype == torch.int32}}
+
+
 def make_tally(value: float, layout: Layout) -> Tensor:
     return torch.full((), value, dtype=getattr(torch, layout.variant.tally), device=layout.tally_device)
 
