@@ -11,7 +11,7 @@ from dwindle.study.records import Evaluation, Record
 from dwindle.study.settings import settle
 from dwindle.study.source import Split
 
-SPLIT = Split(np.zeros(1280), np.zeros(1280))  # Ten steps an epoch.
+SPLIT = Split(np.zeros(1280), np.arange(1280) % 10)  # Ten steps an epoch, and guessing is wrong 90% of the time.
 DATA = Data("made up", (), SPLIT, SPLIT, SPLIT, (), (), 1, "")
 
 
@@ -49,7 +49,9 @@ def test_the_choice_looks_at_validation_alone():
     [(lambda lr, l2: abs(lr * l2 - 4), 4, -1), (lambda lr, l2: abs(l2 - 2), 1, 0), (lambda lr, l2: l2, None, None)],
 )
 def test_how_far_the_best_decay_moves(error, factor, slope):
-    drift = analysis.drift(finding(*(cell(error(lr, l2), lr=lr, l2=l2) for lr in (1, 2, 4) for l2 in (0, 1, 2, 4))))
+    cells = [cell(error(lr, l2) / 100, lr=lr, l2=l2) for lr in (1, 2, 4) for l2 in (0, 1, 2, 4)]
+    guessing = [cell(0.9 - l2 / 100, lr=8, l2=l2) for l2 in (0, 1, 2, 4)]
+    drift = analysis.drift(finding(*cells, *guessing))
     assert (drift.factor, drift.slope) == pytest.approx((factor, slope))
 
 

@@ -170,6 +170,14 @@ def test_a_dry_run_counts_and_writes_nothing(ask, study_file, no_figures):
     assert ask(*STUDY, "--dry-run") == {"runs": 8, "finished": 8, "workers": 0, "seconds": 0}
 
 
+@pytest.mark.parametrize("name", ["results.csv", "report.html", "curves.png", "weights.pt"])
+def test_someone_elses_file_is_never_replaced(refusal, study_file, name):
+    Path(name).write_text("mine")
+    command = ["train"] if name == "weights.pt" else ["study", study_file(LONG)]
+    assert f"{name} from elsewhere" in refusal(*command, "--out=.")
+    assert Path(name).read_text() == "mine"
+
+
 def test_a_second_command_stays_out_of_a_busy_folder(refusal, study_file):
     with exclusive(Path("busy")):
         assert "another dwindle command" in refusal("study", study_file(LONG), "--out=busy")

@@ -73,6 +73,13 @@ class Finding(NamedTuple):
     def amounts(self) -> list[float | None]:
         return list(dict.fromkeys(cell.amount for cell in self.panel.cells))
 
+    def learners(self) -> list[Cell]:
+        """The cells, best first, that are nearer to the best than to guessing. The rest are noise."""
+        cells, labels = ranked(self.cells), self.data.validation.labels
+        guessing = 1 - np.sort(np.bincount(labels))[-self.data.top :].sum() / len(labels)
+        errors = [cell.mean("validation_error") for cell in cells]
+        return cells[: max(1, sum(2 * error <= errors[0] + guessing for error in errors))]
+
     def edges(self) -> list[str]:
         """The settings whose best value is the grid's first or last, so that a better one may lie outside."""
         if self.best is None:
@@ -96,7 +103,7 @@ def drift(finding: Finding) -> Drift | None:
     """A rate at which no decay at all is best has no logarithm, and stays out of the factor and the slope."""
     if len(finding.rates) < 2 or len(finding.amounts) < 2:
         return None
-    chosen = {cell.settings.lr: cell.settings.amount or 0.0 for cell in reversed(ranked(finding.cells))}
+    chosen = {cell.settings.lr: cell.settings.amount or 0.0 for cell in reversed(finding.learners())}
     best = dict(sorted(chosen.items()))
     positive = {rate: amount for rate, amount in best.items() if amount}
     if len(positive) < 2:

@@ -48,21 +48,20 @@ class Data(NamedTuple):
 
 def load(selection: Selection) -> Data:
     source = _source(selection.data)
-    train, validation, test = _shuffled(source.train), source.validation, source.test
-    if test is None:
-        test, train = _hold_out(train, TEST_FRACTION)
-    if validation is None:
-        validation, train = _hold_out(train, selection.validation)
-    if np.unique(train.labels).size < np.unique(source.train.labels).size:
+    rest = _order(source.train.labels)
+    held = []
+    for given, fraction in (source.test, TEST_FRACTION), (source.validation, selection.validation):
+        if given:
+            held.append(given.take(_order(given.labels)[: selection.eval_size]))
+        else:
+            kept = len(rest) - math.ceil(round(len(rest) * fraction, 6))
+            held.append(source.train.take(rest[kept:][: selection.eval_size]))
+            rest = rest[:kept]
+    if len(rest) < np.unique(source.train.labels).size:
         raise ValueError(f"{selection.data} has too few images to train on every class once some are held out")
-    train, validation, test = splits = [
-        Split(_pixels(split.images[:limit], selection.image_size), split.labels[:limit])
-        for split, limit in (
-            (train, selection.train_size),
-            (_shuffled(validation), selection.eval_size),
-            (_shuffled(test), selection.eval_size),
-        )
-    ]
+    chosen = source.train.take(rest[: selection.train_size]), *reversed(held)
+    splits = [Split(_pixels(split.images, selection.image_size), split.labels) for split in chosen]
+    train, validation, test = splits
     mean, std = source.statistics or _statistics(train.images)
     digest = hashlib.sha256(repr((len(source.classes), mean, std, source.top)).encode())
     for split in splits:
@@ -93,24 +92,22 @@ def _digits() -> Source:
     return Source(tuple("0123456789"), Split(grey[..., None].repeat(3, axis=-1), digits.target))
 
 
-def _shuffled(split: Split) -> Split:
-    """A fixed order that opens with one image of each class, and gives each its share of any stretch."""
-    order = np.random.RandomState(0).permutation(len(split.labels))  # This generator's stream never changes.
-    order = order[np.argsort(split.labels[order], kind="stable")]
-    _, starts, counts = np.unique(split.labels[order], return_index=True, return_counts=True)
+def _order(labels: np.ndarray) -> np.ndarray:
+    """A fixed shuffle that opens with one image of each class, and gives each its share of any stretch."""
+    order = np.random.RandomState(0).permutation(len(labels))  # This generator's stream never changes.
+    order = order[np.argsort(labels[order], kind="stable")]
+    _, starts, counts = np.unique(labels[order], return_index=True, return_counts=True)
     place = (np.arange(len(order)) - starts.repeat(counts)) / counts.repeat(counts)
-    return split.take(order[np.argsort(place, kind="stable")])
-
-
-def _hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
-    kept = len(split.labels) - math.ceil(round(len(split.labels) * fraction, 6))
-    return split.take(slice(kept, None)), split.take(slice(kept))
+    return order[np.argsort(place, kind="stable")]
 
 
 def _pixels(images: np.ndarray, size: int) -> np.ndarray:
     if images.shape[1:] == (size, size, 3):
         return np.ascontiguousarray(images)
-    pixels = np.empty((len(images), size, size, 3), np.uint8)
+    try:
+        pixels = np.empty((len(images), size, size, 3), np.uint8)
+    except MemoryError:
+        raise ValueError("the images do not fit in memory: lower image_size or train_size") from None
 
     def fill(indices: range) -> int:
         for index in indices:

@@ -20,7 +20,6 @@ UNIT_NAMES = {
     "timescale": "timescale in steps",
     "l2": "L2 coefficient",
 }
-NAMES = ("heatmaps", "curves", "generalization", "restarts", "budgets")
 MARKED = 10  # As in the paper's Figure 2.
 
 
@@ -63,7 +62,7 @@ def heatmaps(findings: list[Finding]) -> Figure:
     width = min(10, max(3.8, 1.3 + 0.42 * max(len(finding.amounts) for finding in findings)))
     height = min(8, 1.2 + 0.42 * max(len(finding.rates) for finding in findings))
     figure = Figure((columns * width + 0.8, rows * height), layout="constrained")
-    errors = [100 * cell.mean("test_error") for finding in findings for cell in ranked(finding.cells)] or [
+    errors = [100 * cell.mean("test_error") for finding in findings for cell in finding.learners()] or [
         0,
         100,
     ]
@@ -115,7 +114,7 @@ def generalization(findings: list[Finding]) -> Figure:
     figure, (axes,) = _chart(1)
     errors = []
     for index, (finding, _) in enumerate(successes(findings)):
-        points = [(cell.mean("train_loss"), 100 * cell.mean("test_error")) for cell in ranked(finding.cells)]
+        points = [(cell.mean("train_loss"), 100 * cell.mean("test_error")) for cell in finding.learners()]
         axes.plot(*zip(*points, strict=True), "os^Dv"[index % 5], alpha=0.75, markersize=5, **_style(index, finding))
         errors.append([error for _, error in points])
     low = min(map(min, errors))
@@ -173,7 +172,9 @@ def _finished(figure: Figure) -> Figure:
         for axis in axes.xaxis, axes.yaxis:
             low, high = axis.get_view_interval()
             if axis.get_scale() == "log" and high < 100 * low:  # Powers of ten alone would be too few.
-                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.AutoLocator())
+                axis.set_major_locator(
+                    ticker.LogLocator(subs=(1, 2, 5)) if high > 5 * low else ticker.MaxNLocator(6, steps=[1, 2, 5])
+                )
                 axis.set_major_formatter("{x:g}")
                 axis.set_minor_locator(ticker.NullLocator())
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -25,6 +25,7 @@ CIFAR_MD5 = {
     "cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530",
     "cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a",
 }
+PUBLISHED = ("cifar-10-binary", "cifar-10-python", "cifar-10-batches", "imagenet32_")  # How their names begin.
 
 
 class Layout(NamedTuple):
@@ -82,7 +83,7 @@ def imagenet32() -> Source:
 
 def official_files(folder: Path) -> list[Path]:
     """The official batches in `folder` or one level down, or else the official archives in it."""
-    packed = [path for path in folder.glob("*") if path.name.lower().startswith(("cifar-10", "imagenet32"))]
+    packed = [path for path in folder.glob("*") if path.name.lower().startswith(PUBLISHED)]
     batches = [place / name for place in (folder, *sorted(packed)) for name in LAYOUTS if (place / name).is_file()]
     return batches or sorted(path for path in packed if path.suffix in (".gz", ".tar", ".zip"))
 
@@ -100,6 +101,8 @@ def read_official(paths: list[Path]) -> Source:
     if not batches:
         raise ValueError(f"{paths[0]} is not CIFAR-10 or ImageNet32x32: unpack other images and give their folder")
     layout = LAYOUTS[next(iter(batches))]
+    if batches.keys() - layout.files:
+        raise ValueError(f"{paths[0].parent} holds both CIFAR-10 and ImageNet32x32: give each a folder")
     if missing := [name for name in layout.files if name not in batches]:
         raise ValueError(f"{paths[0].parent} lacks these files of {layout.name}: {', '.join(missing)}")
     *train, test = (batches[name] for name in layout.files)
@@ -136,7 +139,7 @@ def _batch(name: str, file: IO[bytes]) -> Split:
         raise ValueError("it does not hold one 32×32 colour image for each label")
     if labels.min() < 0 or labels.max() >= len(layout.classes):
         raise ValueError(f"its labels are not {layout.name}'s {len(layout.classes)}, counted from {layout.first_label}")
-    return Split(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels)
+    return Split(np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels)
 
 
 def _download() -> Path:

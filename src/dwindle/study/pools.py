@@ -35,7 +35,7 @@ class Pool(Protocol):
 
 def local_pool(workers: int | None, runs: int) -> Pool:
     """A worker on each GPU, or else on each core. Fewer runs than cores share the cores out as threads."""
-    cores, gpus = joblib.cpu_count(only_physical_cores=True), devices()
+    cores, gpus = joblib.cpu_count(), devices()
     if gpus[0].type == "cpu":
         cores = workers or cores
     count = min(workers or (cores if gpus[0].type == "cpu" else len(gpus)), runs)

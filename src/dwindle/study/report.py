@@ -9,8 +9,9 @@ import jinja2
 
 from dwindle.study import analysis
 from dwindle.study.analysis import Finding
-from dwindle.study.figures import NAMES, drawings
+from dwindle.study.figures import drawings
 from dwindle.study.plan import Study
+from dwindle.study.results import FIGURES
 from dwindle.study.storage import write
 from dwindle.text import table
 
@@ -23,7 +24,7 @@ def write_report(study: Study, findings: list[Finding], out: Path) -> tuple[dict
         drawing.figure.savefig(image, format="png", dpi=120)
         write(out / f"{drawing.name}.png", image.getvalue())
         figures[drawing.name] = drawing._asdict() | {"png": base64.b64encode(image.getvalue()).decode()}
-    for name in set(NAMES) - figures.keys():  # Left by an earlier form of the study.
+    for name in set(FIGURES) - figures.keys():  # Left by an earlier form of the study.
         (out / f"{name}.png").unlink(missing_ok=True)
 
     summary = _summary(findings)

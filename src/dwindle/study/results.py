@@ -8,6 +8,7 @@ from dwindle.study.records import VERSION, Evaluation, Record, RunFolder
 from dwindle.study.settings import OPTIONS
 from dwindle.study.storage import write
 
+FIGURES = ("heatmaps", "curves", "generalization", "restarts", "budgets")
 COLUMNS = ("version", "run", *OPTIONS, "images", "top", "ran_in", "result", *Evaluation._fields)
 
 
@@ -16,6 +17,11 @@ class Results:
         self.out = out
         self.records: dict[str, Record] = {}
         self.read_new()
+        table = out / "results.csv"
+        if not self.records and not (table.exists() and table.read_bytes().startswith(b"version,run,")):
+            for name in "results.csv", "report.html", *(f"{figure}.png" for figure in FIGURES):
+                if (out / name).exists():
+                    raise ValueError(f"{out} holds a {name} from elsewhere: give another --out")
 
     def read_new(self) -> None:
         for path in self.out.glob("runs/*"):

@@ -34,6 +34,8 @@ def train(settings: Settings, out: Path | None = None, save_every: float | None 
         record, checkpoint = saved
         if record or checkpoint:
             _require_same(record or Record.from_dict(checkpoint["record"]), settings, data.fingerprint, folder.path)
+        elif first and (folder.path / "weights.pt").exists() and not (folder.path / "inputs.json").exists():
+            raise ValueError(f"{folder.path} holds a weights.pt from elsewhere: give another --out")
         if not record:
             run = Run(settings, Batches(data, device), checkpoint)
             if first:  # What someone who loads the weights needs to know.
