@@ -10,6 +10,7 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest  # noqa: F401  `cases` imports it.
 import torch
 import torch._dynamo  # torch's optimizers import it.
 

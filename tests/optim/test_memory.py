@@ -236,6 +236,17 @@ def test_parameters_with_gradients_on_some_steps(case, storage):
         assert all(after[part][i] == before[part][i] for part in ("weights", "state") for i in resting)
 
 
+def test_a_lazy_layer_waits_until_it_has_run():
+    used, lazy = torch.nn.Linear(2, 2), torch.nn.LazyLinear(2)
+    optimizer = dwindle.SGD([*used.parameters(), *lazy.parameters()], lr=0.25)
+    for layer, size in ((used, 6), (lazy, 12)):
+        layer(torch.ones(2)).sum().backward()
+        expected = layer.bias - 0.25
+        optimizer.step()
+        assert torch.equal(layer.bias, expected)
+        assert optimizer.describe()[0]["parameters"] == size
+
+
 def test_overlapping_parameters_are_stepped_in_turn(kernel):
     runs = []
     for cls in (dwindle.AdamW, torch.optim.AdamW):

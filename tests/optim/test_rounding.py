@@ -120,7 +120,8 @@ def test_rounding_neither_reads_nor_moves_torchs_generator(storage):
     assert runs[0] == runs[1]
 
 
-def test_rounding_differs_between_elements_steps_and_parameters():
+@each("start", {"from the first step": 0, "past what a float32 counts": 2**24})
+def test_rounding_differs_between_elements_steps_and_parameters(start):
     """Each step takes half of a bfloat16's last place, so a weight moves as a fair coin falls."""
     params = [torch.empty(20_000, dtype=torch.bfloat16) for _ in range(3)]
     optimizer, coins = dwindle.SGD(params, lr=2**-9), []
@@ -129,6 +130,8 @@ def test_rounding_differs_between_elements_steps_and_parameters():
             p.fill_(1).grad = torch.ones_like(p)
         optimizer.step()
         coins += [(p < 1).double() for p in params]
+        for state in optimizer.state.values():
+            state["step"].clamp_(min=start)
     coins += [coins[0].roll(shift) for shift in (1, 2, 16, 128, 4096)]
     assert (torch.stack(coins).mean(dim=1) - 0.5).abs().max() < 0.015
     assert (torch.corrcoef(torch.stack(coins)) - torch.eye(len(coins))).abs().max() < 0.035

@@ -42,13 +42,16 @@ def test_steps_follow_the_reference(case, storage, name, use_kernel):
 @each(("case", "storage"), TRITON_PAIRS)
 def test_triton_gives_numbas_bits(case, storage, use_kernel):
     saved = train(case.build(weights(storage.dtype, use_kernel("numba")), **storage.settings), 5)
-    results = []
+    runs = []
     for name in ("numba", "triton"):
         device = use_kernel(name)
         optimizer = case.build([p.detach().to(device, copy=True) for p in params_of(saved)], **storage.settings)
         optimizer.load_state_dict(saved.state_dict())
-        results.append(snapshot(train(optimizer, 2, start=5)))
-    assert results[0] == results[1]
+        runs.append(train(optimizer, 2, start=5))
+    if storage.dtype == torch.float64:  # Libraries differ in the last place of β**t.
+        assert_close(*map(params_of, runs), 1e-14)
+    else:
+        assert snapshot(runs[0]) == snapshot(runs[1])
 
 
 @each("case", CASES)
@@ -57,16 +60,27 @@ def test_first_steps_in_groups(case, kernel):
     Twin(case, [{"params": [first]}, {"params": [second], "lr": 0.01, "weight_decay": 0}]).run(2)
 
 
+class ExactRoots(torch.overrides.TorchFunctionMode):
+    """torch's square root is not correctly rounded on the CPU, and NumPy's is."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (torch.sqrt, torch.Tensor.sqrt):
+            return torch.from_numpy(np.sqrt(args[0].numpy()))
+        return func(*args, **kwargs or {})
+
+
 @each("storage", STORAGES)
-def test_the_tensor_path_gives_numbas_bits(storage, use_kernel, monkeypatch):
-    """With a correctly rounded square root, which torch's is not on the CPU."""
-    monkeypatch.setattr(torch.Tensor, "sqrt", lambda x: torch.from_numpy(np.sqrt(x.numpy())))
+def test_the_tensor_path_rounds_as_numba_does(storage, use_kernel):
     shapes = [(40, 50), (7,), (300, 500), (33,)]  # Some are joined, and one is split.
-    fused, plain = (
-        snapshot(train(ADAMW.build(weights(storage.dtype, use_kernel(name), shapes), **storage.settings), 2))
-        for name in ("numba", "tensor")
-    )
-    assert fused == plain
+    with ExactRoots():
+        fused, plain = (
+            train(ADAMW.build(weights(storage.dtype, use_kernel(name), shapes), **storage.settings), 2)
+            for name in ("numba", "tensor")
+        )
+    if storage.dtype.itemsize == 2 or storage.settings:
+        assert snapshot(fused) == snapshot(plain)
+    else:  # With nothing stochastic, it may use torch's compound operations.
+        assert_close(params_of(fused), params_of(plain), 2 * torch.finfo(storage.dtype).eps)
 
 
 @each(("case", "storage"), ALL_PAIRS)

@@ -62,7 +62,7 @@ def test_random_runs_agree(case, data):
         scheduler, params = make_scheduler(optimizer), params_of(optimizer)
         for step in range(8):
             optimizer.zero_grad()
-            fill([p for i, p in enumerate(params) if not (resting >> (3 * step + i)) % 4 == 3], step)
+            fill([p for i, p in enumerate(params) if (resting >> (3 * step + i)) % 4 != 3], step)
             optimizer.step()
             scheduler.step()
         runs.append(optimizer)
