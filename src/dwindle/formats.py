@@ -112,7 +112,7 @@ class Ratio8(Format):
 
     dtype: str = "int8"
     suffix = "_code"
-    limit: ClassVar[float] = 15.1  # |m|/√v up to which no code saturates.
+    limit: ClassVar[float] = 15.0  # |m|/√v up to which no code saturates.
 
     def decode(self, op: Ops, code: Value, anchor: Value = None) -> Value:
         c = self._offset(anchor)

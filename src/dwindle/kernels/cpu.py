@@ -105,7 +105,7 @@ def _stepper(variant: Variant) -> Any:
 
 @cache
 def _summer(grad_format: Format) -> Any:
-    name = _register(graph.of_square(grad_format))
+    name = _register(graph.of_gradient(grad_format))
 
     def sum_squares(job: Any) -> None:
         tasks, pieces = words(job[TASKS_AT]), words(job[PIECES_AT])
@@ -187,7 +187,7 @@ def step_piece(typing: Any, name: Any, row: Any, grad: Any, start: Any, settings
 
 @intrinsic(prefer_literal=True)
 def sum_piece(typing: Any, name: Any, row: Any, grad: Any, start: Any) -> Any:
-    """Sum the graph of that name over one piece of a row's gradient."""
+    """Sum the squares of one piece of a row's gradient, which the graph of that name decodes."""
     arithmetic = _GRAPHS[name.literal_value]
 
     def write(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> Any:
@@ -196,8 +196,8 @@ def sum_piece(typing: Any, name: Any, row: Any, grad: Any, start: Any) -> Any:
         sums = {count: cgutils.alloca_once_value(b, ir.VectorType(kind, count)(None)) for count in (SUM_LANES, 1)}
 
         def body(i: Any) -> None:
-            total = sums[lanes.count]
-            b.store(b.fadd(b.load(total), *lanes.compute(i)), total)
+            total, (g,) = sums[lanes.count], lanes.compute(i)
+            b.store(b.fadd(b.load(total), b.fmul(g, g)), total)
 
         lanes = Lanes(b, arithmetic, SUM_LANES, lambda node: grad)
         lanes.sweep(start, _stop(b, row, start), body)

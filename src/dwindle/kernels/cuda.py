@@ -28,7 +28,7 @@ def step_constants(variant: Variant) -> dict[str, Any]:
 
 
 def squares_constants(variant: Variant) -> dict[str, Any]:
-    prepare, apply = triton_source.of_square(variant.grad)
+    prepare, apply = triton_source.of_gradient(variant.grad)
     dtype = tl.float64 if variant.grad.dtype == "float64" else tl.float32
     return {"PREPARE": prepare, "APPLY": apply, "BLOCK": 4 * _block(variant.grad.dtype), "DTYPE": dtype}
 

@@ -127,10 +127,9 @@ def of_step(variant: Variant, noise_is_given: bool = False) -> Graph:
 
 
 @cache
-def of_square(grad: Format) -> Graph:
+def of_gradient(grad: Format) -> Graph:
     g = grad.decode(GRAPH, _stored("grad", None, grad.dtype))
-    square = g * g
-    return Graph(_ordered([square], {}), [square], [])
+    return Graph(_ordered([g], {}), [g], [])
 
 
 def _stored(name: str, index: int | None, dtype: str) -> Node:

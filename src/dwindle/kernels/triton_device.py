@@ -10,6 +10,7 @@ from dwindle.kernels import table
 
 PIECE = tl.constexpr(1 << 14)  # Enough elements to pay for a program's float64 scalars.
 NARROW = tl.constexpr(256)  # A block of the general path. A wider one would take registers from the aligned path.
+TINY = tl.constexpr(2.0**-72)
 ABSENT = tl.constexpr(table.ABSENT)
 GRAD, SETTINGS, SIZE = tl.constexpr(table.GRAD), tl.constexpr(table.SETTINGS), tl.constexpr(table.SIZE)
 PIECES, DONE, ADDRESSES = tl.constexpr(table.PIECES), tl.constexpr(table.DONE), tl.constexpr(table.ADDRESSES)
@@ -51,17 +52,13 @@ def squares(
     PREPARE: tl.constexpr, APPLY: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     row, grad, start, stop = _piece(rows, pieces, grads)
-    lanes, rest = tl.zeros((BLOCK,), DTYPE), tl.zeros((NARROW,), DTYPE)
+    part = tl.zeros((), tl.float64)
     if grad != ABSENT:
         prepared = PREPARE(row, grad, None, None)
-        aligned_stop = _aligned_stop(grad, start, stop, BLOCK)
-        while start < aligned_stop:
-            lanes += APPLY(prepared, _block(start, BLOCK), None)
-            start += BLOCK
-        while start < stop:
-            rest += APPLY(prepared, _block(start, NARROW), _block(start, NARROW) < stop)
-            start += NARROW
-    tl.store(sums + tl.program_id(0), (tl.sum(lanes) + tl.sum(rest)).to(tl.float64))
+        part = _sum_squares(prepared, grad, start, stop, 1.0, APPLY, BLOCK, DTYPE)
+        if part == float("inf"):  # Perhaps only the squares overflowed.
+            part = _sum_squares(prepared, grad, start, stop, TINY, APPLY, BLOCK, DTYPE) / TINY / TINY
+    tl.store(sums + tl.program_id(0), part)
     count = tl.num_programs(0)
     if _is_last(done, count):  # One program adds in a fixed order, so that replicas get the same norm.
         wide, first = tl.zeros((BLOCK,), tl.float64), 0
@@ -69,6 +66,21 @@ def squares(
             wide += tl.load(sums + _block(first, BLOCK), mask=_block(first, BLOCK) < count, other=0.0, volatile=True)
             first += BLOCK
         tl.store(total, tl.sum(wide))
+
+
+@triton.jit
+def _sum_squares(prepared, grad, start, stop, scale, APPLY: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr):
+    lanes, rest = tl.zeros((BLOCK,), DTYPE), tl.zeros((NARROW,), DTYPE)
+    aligned_stop = _aligned_stop(grad, start, stop, BLOCK)
+    while start < aligned_stop:
+        block = scale * APPLY(prepared, _block(start, BLOCK), None)
+        lanes += block * block
+        start += BLOCK
+    while start < stop:
+        narrow = scale * APPLY(prepared, _block(start, NARROW), _block(start, NARROW) < stop)
+        rest += narrow * narrow
+        start += NARROW
+    return (tl.sum(lanes) + tl.sum(rest)).to(tl.float64)
 
 
 @triton.jit

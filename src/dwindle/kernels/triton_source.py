@@ -29,7 +29,7 @@ IN_FLOAT32 = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # The plain
 
 class Functions(NamedTuple):
     prepare: Any  # (row, grad, group, shared) → what is the same for a whole tensor, and its new tallies.
-    apply: Any  # (prepared, offsets, mask) steps a block, or gives its squares. The mask is None if it is aligned.
+    apply: Any  # (prepared, offsets, mask) steps a block, or decodes its gradient. The mask is None if it is aligned.
 
 
 @cache
@@ -38,8 +38,8 @@ def of_step(variant: Variant) -> Functions:
 
 
 @cache
-def of_square(grad: Format) -> Functions:
-    return _functions(graph.of_square(grad), 0)
+def of_gradient(grad: Format) -> Functions:
+    return _functions(graph.of_gradient(grad), 0)
 
 
 def _functions(arithmetic: Graph, written: int) -> Functions:

@@ -1,10 +1,12 @@
 """Steps each parameter during the backward pass, so that the gradients never all exist at once."""
 
 import gc
+import math
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
     from dwindle.optim.base import Optimizer
 
 INSTEAD = ": use loss.backward() and optimizer.step()"
-_factors_cleared: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_scalers: "WeakSet[Any]" = WeakSet()
+_census = (0, 0)
 
 
 def refuse_misuse(optimizer: "Optimizer", loss: Tensor) -> None:
@@ -33,17 +36,27 @@ def refuse_misuse(optimizer: "Optimizer", loss: Tensor) -> None:
         kind = type(node).__name__
         if kind == "CheckpointFunctionBackward":
             raise RuntimeError("reentrant checkpointing can deliver a gradient in parts: pass use_reentrant=False")
-        if kind == "MulBackward0" and node._input_metadata[0].shape in ([], [1], (), (1,)):
+        if kind == "MulBackward0" and math.prod(node._input_metadata[0].shape) == 1:
             factor = node._saved_other
             if factor is not None and not factor.requires_grad and factor.dtype == torch.float32:
                 factors.append(factor)
-    # Nothing marks a scaled loss but its factor. The search for that factor's owner is slow, so it is not repeated.
-    if len(factors) > _factors_cleared.get(optimizer, 0):
-        scalers = [x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler)]
-        scales = {scale.data_ptr() for x in scalers if (scale := getattr(x, "_scale", None)) is not None}
+    if factors:  # Nothing marks a scaled loss but its factor.
+        scales = {scale.data_ptr() for x in _live_scalers() if (scale := getattr(x, "_scale", None)) is not None}
         if any(factor.data_ptr() in scales for factor in factors):
             raise RuntimeError(f"a GradScaler must see every gradient before the first parameter moves{INSTEAD}")
-        _factors_cleared[optimizer] = len(factors)
+
+
+def _live_scalers() -> "WeakSet[Any]":
+    """Searching the heap is slow. Every instance refers to its class, so the count of those shows when to."""
+    global _census
+    kinds = [torch.amp.GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    references = sum(map(sys.getrefcount, kinds))
+    if _census != (references, len(_scalers)):
+        _scalers.update(x for x in gc.get_objects() if type(x) in kinds)
+        _census = references, len(_scalers)
+    return _scalers
 
 
 def _graph(loss: Tensor) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dwindle import checks
-from dwindle.optim import decay, groups, shards, storage
+from dwindle.optim import clock, decay, groups, shards, storage
 from dwindle.optim.groups import Group
 from dwindle.optim.options import WHOLE_OPTIMIZER
 from dwindle.optim.stepper import members_of
@@ -46,6 +46,9 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     _check_outline(state_dict, len(optimizer.param_groups))
     saved_state = state_dict["state"]
     saved_groups, keys = _match(optimizer.param_groups, state_dict["param_groups"])
+    listed = set(keys)
+    if strays := [key for key in saved_state if key not in listed and str(key).isdigit()]:
+        raise ValueError(f"the checkpoint has state under the key {strays[0]!r}, which none of its groups lists")
     notes: list[str] = []
     merged = [_merge(optimizer, index, saved, saved_state, notes) for index, saved in enumerate(saved_groups)]
     methods = [groups.interpret(optimizer, g, f"group {i} of the checkpoint: ")[0] for i, g in enumerate(merged)]
@@ -61,7 +64,6 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
     if notes:
         warnings.warn(notes[0] + (f" ({len(notes) - 1} more groups differ too.)" if notes[1:] else ""), stacklevel=2)
 
-    listed = set(keys)
     unowned = {key: deepcopy(value) for key, value in saved_state.items() if key not in listed}
     optimizer.state = defaultdict(dict, unowned)  # The old state goes first, so that memory holds only one.
     for param, state, layout, group in work:
@@ -128,6 +130,8 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
         counts = (s["step"] for key in saved["params"] if isinstance(s := state.get(key), Mapping) and "step" in s)
         counted = max((checks.number("a step count of the checkpoint", count) for count in counts), default=0)
         taken["clock"] = checks.whole("the checkpoint's clock", taken.get("clock", counted))
+        if "clock" not in saved and "initial_lr" in saved:
+            _unschedule(optimizer, taken, f"group {index}: ", notes)
 
     kinds = {True: "decoupled", False: "L2"}
     mine, theirs = optimizer._is_decoupled(ours), optimizer._is_decoupled(saved)
@@ -139,8 +143,10 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
         return ours | {key: value for key, value in taken.items() if key not in decay.KEYS}
     # These describe the constructor's amount, and not the checkpoint's. The keys stay, for Distributed Checkpoint.
     merged = ours | {key: None for key in ("decay_steps",) if key in ours} | taken
-    checks.number(f"group {index} of the checkpoint: weight_decay", merged["weight_decay"])
-    steps = optimizer._config.cycle_steps(merged.get("clock") or 0)
+    for key in ("weight_decay", "base_lr", "decay_steps"):
+        checks.number(f"group {index} of the checkpoint: {key}", merged.get(key) or 0)
+    cycle = optimizer._config.cycle(merged.get("clock") or 0)
+    steps = cycle[1] - cycle[0] if cycle else None
     before, after = (_strength(group, "base_lr" in ours, steps) for group in (ours, merged))
     if not math.isclose(before, after, rel_tol=1e-6) or any(
         bool(ours.get(f)) != bool(merged.get(f)) for f in decay.FLAGS
@@ -154,6 +160,15 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
     return merged
 
 
+def _unschedule(optimizer: "Optimizer", group: Group, where: str, notes: list[str]) -> None:
+    """torch's schedulers write `lr`, and ours multiplies it, so it must start from the unscheduled rate."""
+    lr, initial = (checks.number(f"{where}the checkpoint's {key}", group[key]) for key in ("lr", "initial_lr"))
+    scheduled = initial * clock.pace(optimizer._config, group["clock"])[0]
+    if not math.isclose(lr, scheduled, rel_tol=1e-4) and lr != initial:
+        notes.append(f"{where}a scheduler had set lr to {lr:.6g}, and schedule= goes on from {scheduled:.6g}.")
+    group["lr"] = deepcopy(group["initial_lr"])
+
+
 def _strength(group: Group, in_paper_unit: bool, steps: int | None) -> float:
     stretch = math.sqrt(group["decay_steps"] / steps) if group.get("decay_steps") and steps else 1
     return float(group["weight_decay"]) * stretch * (group["base_lr"] if in_paper_unit else 1)
@@ -161,11 +176,12 @@ def _strength(group: Group, in_paper_unit: bool, steps: int | None) -> float:
 
 def _check_class(optimizer: "Optimizer", saved: Group, index: int) -> None:
     name = type(optimizer).__name__
-    if "momentum" in saved and "alpha" not in saved and optimizer._numbers[0] == "momentum":  # noqa: SIM102
-        if ("dampening" in saved) != ("dampening" in optimizer._numbers):
+    if "momentum" in saved and "momentum" in optimizer._numbers:  # Three rules call their state momentum_buffer.
+        theirs, ours = (("dampening" in keys, "centered" in keys) for keys in (saved, optimizer.defaults))
+        if theirs != ours:
             raise ValueError(
-                f"SGDW's momentum includes the rate and SGD's does not, so {name} cannot load this checkpoint: "
-                "resume with the class that wrote it"
+                f"the checkpoint's momentum is not {name}'s (SGDW's includes the rate, SGD's does not, and RMSprop's "
+                "is normalized): resume with the class that wrote it"
             )
     for key in ("lr", "weight_decay", *optimizer._numbers):
         if key not in saved:
@@ -175,11 +191,12 @@ def _check_class(optimizer: "Optimizer", saved: Group, index: int) -> None:
 def _check_complete(state: Any, layout: storage.Layout, name: str) -> None:
     if not isinstance(state, Mapping):
         raise ValueError(f"the checkpoint's state of {name} is not a dict, so the checkpoint is damaged")
-    rule = layout.variant.method.rule
-    if rule.tallies:  # torch's SGD may have no buffer yet.
-        missing = [key for key in (*rule.tallies, *rule.slots) if key not in state and key + storage.CODE not in state]
-        if missing:
-            raise ValueError(f"the checkpoint has no {missing[0]} for {name}: it is damaged, or from another optimizer")
+    rule = type(layout.variant.method.rule)()  # An option that was just turned on has no state yet.
+    for key in (*rule.tallies, *rule.slots):
+        if state.get(key) is None and state.get(key + storage.CODE) is None:
+            raise ValueError(f"the checkpoint has no {key} for {name}: it is damaged, or from another optimizer")
+    for key in state.keys() & layout.variant.tallies:
+        checks.number(f"the checkpoint's {key} for {name}", state[key])
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ def keys_for(
     steps = config.cycle_steps(clock)
     # A keyword in a group is spent once it is converted. ZeroRedundancyOptimizer would put a deleted one back.
     keys = {key: None for key in NEW_UNITS if key in group} | {"weight_decay": amount(decay, alpha, steps, where)}
-    keys |= {flag: True for flag in FLAGS if group.get(flag, getattr(config, flag))}
+    keys |= {flag: value for flag in FLAGS if (value := group.get(flag, getattr(config, flag)))}
     # A group without decay is of the constructor's kind, so that one kernel serves both.
     keyword = inherited.keyword if inherited and decay == ("weight_decay", 0) else decay.keyword
     if keyword != "weight_decay":

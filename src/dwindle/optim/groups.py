@@ -74,7 +74,8 @@ def interpret(optimizer: "Optimizer", group: Mapping[str, Any], where: str) -> t
 
     values["decay_steps"] = (config.cycle(0) and group.get("decay_steps")) or 0
     corrected = group.get("corrected_decay")
-    values["correction"] = 1 / checks.positive(where + "base_lr", group.get("base_lr")) if corrected else 0
+    alpha = checks.positive(where + "base_lr", group.get("base_lr")) if corrected or "base_lr" in group else 0
+    values["correction"] = 1 / alpha if corrected else 0
     cautious, clipped = bool(group.get("cautious_decay")), config.max_grad_norm is not None
     method = Method(rule, decoupled, cautious, bool(group["maximize"]), clipped, **storage)
     return method, [values[column] for column in GROUP_COLUMNS + rule.settings]
@@ -148,6 +149,7 @@ class GroupReader:
     def _reread(self, optimizer: "Optimizer", index: int) -> None:
         group, copy, where = optimizer.param_groups[index], self.copies[index], f"group {index}: "
         check_keys(group.keys() - copy.keys(), optimizer.defaults, where)
+        optimizer._check_whole_optimizer_keys(group, where)
         keys: Group = {}
         written = {key: group[key] for key in decay.NEW_UNITS if group.get(key) is not None}
         if written and written == optimizer._mirrored.pop(index, None):

@@ -96,10 +96,11 @@ class Plan:
         kinds = defaultdict(list)
         for i, entry in entries.items():
             kernel: Any = SerialKernel if i in tangled else layouts[i].kernel
-            kinds[kernel, layouts[i].variant, tensors[i].device, shards.spread_of(params[i])].append(entry)
+            turn = i if i in tangled else None
+            kinds[kernel, layouts[i].variant, tensors[i].device, shards.spread_of(params[i]), turn].append(entry)
         # Every rank must join the same sums in the same order, whichever gradients it has.
         self.spreads: dict[shards.Spread, list[Kernel]] = {shards.spread_of(p): [] for p in params}
-        for (kernel, variant, device, spread), rows in kinds.items():
+        for (kernel, variant, device, spread, _), rows in kinds.items():
             self.spreads[spread].append(kernel(variant, device, rows, self.marks[0], settings))
         self.kernels = list(chain.from_iterable(self.spreads.values()))
         self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)

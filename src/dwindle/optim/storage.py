@@ -106,6 +106,11 @@ def check_state(param: Tensor, state: Mapping[str, Any], layout: Layout, name: s
         elif value is not None and isinstance(key, str) and (key == EXTRA or key.removesuffix(CODE) in slots):
             _check_array(param, value, key, f"the {key} of {name}")
     stored = [_format(key, t) for slot in slots for key, t in _find(state, slot)]
+    for slot, kind in slots.items():
+        if any(
+            key != slot and _format(key, t) != formats.moment_format(kind, "compact") for key, t in _find(state, slot)
+        ):
+            raise ValueError(f"the {slot}{CODE} of {name} has the wrong dtype: do not cast an optimizer's state")
     if formats.Ratio8() in stored and stored[1:2] != [formats.Unsigned16()]:
         raise ValueError(f"the state of {name} has a compact first moment without its second: restore both or clear it")
 
