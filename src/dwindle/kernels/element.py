@@ -64,7 +64,8 @@ class Variant:
 
     @cached_property
     def stochastic(self) -> bool:
-        return any(BITS[dtype] < 32 for dtype in self.dtypes)
+        """Whether anything is stored in fewer bits than it is computed in."""
+        return sum(BITS[dtype] for dtype in self.weights.dtypes) < 32 or any(BITS[f.dtype] < 32 for f in self.moments)
 
     @property
     def precision(self) -> str:

@@ -3,7 +3,8 @@
 import hashlib
 import platform
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from dwindle.kernels.vectors import I32, call
@@ -25,10 +27,13 @@ def compiled(signature: Any, function: Callable[..., Any], specialization: str =
     Numba's cache does not notice a change in the code that a function calls, so the name carries a hash of it.
     """
     function.__qualname__ = f"{function.__name__}_{digest(_sources() + specialization)}"
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except Exception:  # No folder is writable, the disk is full, or a cached file is damaged.
-        return numba.cfunc(signature, error_model="numpy")(function)
+    build = partial(numba.cfunc, signature, error_model="numpy")
+    with suppress(Exception):
+        return build(cache=True)(function)
+    with suppress(Exception):  # A cached file may be damaged.
+        FunctionCache(function).flush()
+        return build(cache=True)(function)
+    return build(cache=False)(function)  # No folder is writable, or the disk is full.
 
 
 def digest(text: str) -> str:

@@ -3,6 +3,8 @@
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from torch.nn.parameter import is_lazy
+
 from dwindle import text, units
 from dwindle.kernels.element import GROUP_COLUMNS
 from dwindle.ops import NUMBERS
@@ -35,7 +37,7 @@ def describe(optimizer: "Optimizer") -> Description:
         row = {
             "group": index,
             "tensors": len(group["params"]),
-            "parameters": sum(param.numel() for param in group["params"]),
+            "parameters": sum(param.numel() for param in group["params"] if not is_lazy(param)),
             "lr": lr,
             "shrink": amount if decoupled else 0.0,
             "kind": "none" if not s.weight_decay else "decoupled" if decoupled else "l2",

@@ -32,9 +32,7 @@ def to_torch(optimizer: Any) -> dict[str, Any]:
         groups.append(_torch_group(optimizer, ours.__name__, packed, row))
         rule = optimizer._rule(group)
         for param, key in zip(group["params"], packed["params"], strict=True):
-            if entries := _torch_state(
-                param, storage.narrowed(saved["state"].get(key, {})), counts="step" in rule.tallies
-            ):
+            if entries := _torch_state(param, storage.narrowed(saved["state"].get(key, {})), rule.tallies):
                 state[key] = entries
     return {"state": state, "param_groups": groups}
 
@@ -61,7 +59,7 @@ def _torch_group(optimizer: Optimizer, name: str, packed: Group, row: dict[str, 
     return group
 
 
-def _torch_state(param: Tensor, state: dict[str, Any], counts: bool) -> dict[str, Any]:
+def _torch_state(param: Tensor, state: dict[str, Any], tallies: dict[str, float]) -> dict[str, Any]:
     slots = [key.removesuffix(storage.CODE) for key in state if key.endswith(storage.CODE)]
     coded = storage.stored_moments(state, slots)
     decoded = {slot: torch.empty_like(shards.local(param), dtype=torch.float32) for slot in coded}
@@ -73,9 +71,9 @@ def _torch_state(param: Tensor, state: dict[str, Any], counts: bool) -> dict[str
         if key.endswith(storage.CODE):
             slot = key.removesuffix(storage.CODE)
             new[slot] = shards.spread_like(param, decoded[slot])
-        elif key != storage.EXTRA and (counts or key != "step"):
+        elif key != storage.EXTRA and (key != "step" or key in tallies):
             narrow = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize < 4
-            new[key] = value.float() if narrow else value.cpu().clone() if key == "step" else deepcopy(value)
+            new[key] = value.float() if narrow else torch.tensor(float(value)) if key in tallies else deepcopy(value)
     return new
 
 

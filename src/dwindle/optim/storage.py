@@ -1,6 +1,7 @@
 """A parameter's state: which tensors it has, and how it gets there from any other format, layout or device."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -64,6 +65,8 @@ def _layout(
     variant = Variant(
         method._replace(moments=None, weight_bits=None), weights, FLOATS[REAL[grad]], (*slots.values(),), tally
     )
+    if variant.stochastic:  # A float32 count stalls at 2²⁴, and every later step would round alike.
+        variant = replace(variant, tally="float64")
 
     arrays = {EXTRA: getattr(torch, weights.extra)} if weights.extra else {}
     arrays |= {key + f.suffix: dtype if dtype.is_complex else getattr(torch, f.dtype) for key, f in slots.items()}

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/pip install --quiet --constraint requirements/pins.txt
+
+.PHONY: run test bench pins
+
+run: .venv/run
+	$(BIN)/dwindle train
+
+test: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist loadfile
+
+bench: .venv/dev
+	$(BIN)/python benchmarks/step.py $(SUITES)
+	$(BIN)/python benchmarks/report.py
+
+pins:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu//' > requirements/pins.txt
+
+.venv/run: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable ".[study]"
+	touch $@
+
+# timm comes without torchvision, which does not load beside every build of torch and which the tests do not use.
+.venv/dev: pyproject.toml requirements/pins.txt requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable ".[study,jax,ray]" --requirement requirements/dev.txt
+	$(INSTALL) --no-deps timm
+	touch $@ .venv/run

@@ -1,0 +1,187 @@
+"""What is timed. A job has contenders, and each makes, from float32 parameters, the call that a user would make."""
+
+import copy
+import os
+from functools import partial
+from importlib import import_module
+
+import torch
+from torch.nn.utils import clip_grad_norm_
+
+import dwindle
+
+
+def stepping(make, dtype=torch.float32, **settings):
+    """`make` is a class, or "module:Class" for a library that may not be installed."""
+
+    def contender(params):
+        cls = getattr(import_module(make.split(":")[0]), make.split(":")[1]) if isinstance(make, str) else make
+        return cls(cast(params, dtype), **({"lr": 1e-3} | settings)).step
+
+    return contender
+
+
+def cast(params, dtype):
+    for param in params:
+        grad, param.grad = param.grad, None
+        param.data = param.data.to(dtype)
+        param.grad = grad.to(dtype)
+    return params
+
+
+def clipped(params):
+    optimizer = torch.optim.AdamW(params, fused=True)
+    return lambda: (clip_grad_norm_(params, 1.0), optimizer.step())
+
+
+def master_copies(params, clip=False):
+    masters = [param.detach().clone() for param in params]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    optimizer, grads = torch.optim.AdamW(masters, fused=True), [master.grad for master in masters]
+    cast(params, torch.bfloat16)
+
+    @torch.no_grad()
+    def step():
+        torch._foreach_copy_(grads, [param.grad for param in params])
+        if clip:
+            clip_grad_norm_(masters, 1.0)
+        optimizer.step()
+        torch._foreach_copy_(params, masters)
+
+    return step
+
+
+def layerwise(cls, **settings):
+    """One group for each tensor, with every rate rewritten before each step, as a scheduler does."""
+
+    def contender(params):
+        optimizer = cls([{"params": [p], "lr": 1e-3 * 0.999**i} for i, p in enumerate(params)], **settings)
+
+        def step():
+            for group in optimizer.param_groups:
+                group["lr"] *= 0.9999
+            optimizer.step()
+
+        return step
+
+    return contender
+
+
+def tensor_path(params):
+    optimizer = dwindle.AdamW(params)
+    os.environ["DWINDLE_KERNEL"] = "tensor"
+    optimizer.step()
+    del os.environ["DWINDLE_KERNEL"]
+    return optimizer.step
+
+
+def compiled(params):
+    optimizer = torch.optim.AdamW(params, lr=torch.tensor(1e-3))
+    return torch.compile(lambda: optimizer.step())
+
+
+def modes(cls, fused=True, **settings):
+    ways = {"torch default": {}, "torch foreach": {"foreach": True}} | (
+        {"torch fused": {"fused": True}} if fused else {}
+    )
+    return {name: stepping(cls, **settings, **way) for name, way in ways.items()}
+
+
+def chore(action):
+    """A job that times something other than the step."""
+
+    def contender(cls, params):
+        optimizer = cls(params)
+        optimizer.step()
+        return action(cls, optimizer, params)
+
+    fused = partial(torch.optim.AdamW, fused=True)
+    return {"dwindle": partial(contender, dwindle.AdamW), "torch fused": partial(contender, fused)}
+
+
+def zero_grad(cls, optimizer, params):
+    grads = [param.grad for param in params]
+
+    def restore():
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+
+    return optimizer.zero_grad, restore
+
+
+def load(cls, optimizer, params):
+    saved = copy.deepcopy(optimizer.state_dict())
+    # torch's loader keeps the checkpoint's own tensors and ours copies them, so torch is given a copy to keep.
+    prepare = (lambda x: x) if cls is dwindle.AdamW else copy.deepcopy
+    return lambda: optimizer.load_state_dict(prepare(saved))
+
+
+BF16, MOMENTUM = torch.bfloat16, {"momentum": 0.9, "weight_decay": 1e-4}
+JOBS = {
+    "AdamW": {"dwindle": stepping(dwindle.AdamW), **modes(torch.optim.AdamW)},
+    "AdamW, a group for each tensor": {
+        "dwindle": layerwise(dwindle.AdamW),
+        "torch fused": layerwise(torch.optim.AdamW, fused=True),
+    },
+    "AdamWR": {
+        "dwindle": stepping(dwindle.AdamWR, first_cycle=50),
+        "torch fused": stepping(torch.optim.AdamW, fused=True),
+    },
+    "SGD": {"dwindle": stepping(dwindle.SGD, **MOMENTUM), **modes(torch.optim.SGD, **MOMENTUM)},
+    "SGDW": {"dwindle": stepping(dwindle.SGDW, **MOMENTUM), **modes(torch.optim.SGD, **MOMENTUM)},
+    **{
+        name: {
+            "dwindle": stepping(getattr(dwindle, name)),
+            **modes(getattr(torch.optim, name), fused=name == "Adagrad"),
+        }
+        for name in ("NAdam", "RAdam", "Adagrad", "RMSprop")
+    },
+    "clip": {"dwindle": stepping(dwindle.AdamW, max_grad_norm=1.0), "torch clip + fused": clipped},
+    "clip, compact": {
+        "dwindle": stepping(dwindle.AdamW, max_grad_norm=1.0, moments="compact"),
+        "torch clip + fused": clipped,
+    },
+    "bfloat16": {
+        "dwindle": stepping(dwindle.AdamW, BF16),
+        "torch master copies": master_copies,
+        "torch plain bfloat16": stepping(torch.optim.AdamW, BF16, fused=True),
+    },
+    "bfloat16, clip": {
+        "dwindle": stepping(dwindle.AdamW, BF16, max_grad_norm=1.0),
+        "torch master copies": partial(master_copies, clip=True),
+    },
+    **{
+        f"bfloat16, {name}": {
+            "dwindle": stepping(dwindle.AdamW, BF16, **settings),
+            "torch master copies": master_copies,
+        }
+        for name, settings in (("compact", {"moments": "compact"}), ("32 bits", {"weight_bits": 32}))
+    },
+    "float16": {"dwindle": stepping(dwindle.AdamW, torch.float16), "torch master copies": master_copies},
+    "tensor path": {"dwindle": tensor_path, "torch per tensor": stepping(torch.optim.AdamW, foreach=False)},
+    "zero_grad": chore(zero_grad),
+    "state_dict": chore(lambda cls, optimizer, params: optimizer.state_dict),
+    "load_state_dict": chore(load),
+    "construct": chore(lambda cls, optimizer, params: lambda: cls(params)),
+    "construct and first step": chore(lambda cls, optimizer, params: lambda: cls(params).step()),
+}
+
+# Each of ours stands beside the libraries that keep about as many bytes of state.
+PEER_JOBS = {
+    "float32, 2 to 3 bytes of state": {
+        "dwindle": stepping(dwindle.AdamW, moments="compact"),
+        "torchao": stepping("torchao.optim:AdamW8bit"),
+        "bitsandbytes": stepping("bitsandbytes.optim:AdamW8bit"),
+    },
+    "bfloat16, 4 bytes of state": {
+        "dwindle": stepping(dwindle.AdamW, BF16),
+        "torchao": stepping("torchao.optim:_AdamW", BF16, bf16_stochastic_round=True),
+        "flashoptim": stepping("flashoptim:FlashAdamW", BF16),
+    },
+    "bfloat16, 6 bytes of state": {
+        "dwindle": stepping(dwindle.AdamW, BF16, weight_bits=32),
+        "torch-optimi": stepping("optimi:AdamW", BF16),
+    },
+    "AdamW, compiled": {"dwindle": stepping(dwindle.AdamW), "torch compiled": compiled},
+}
