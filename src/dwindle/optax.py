@@ -25,7 +25,7 @@ from dwindle.schedules import Schedule, restarts
 __all__ = ["State", "adamw", "adamwr", "sgdw", "sgdwr"]
 
 Transformation = optax.GradientTransformationExtraArgs
-OPTAX_DECAY, RESTART_DECAY = Default(1e-4), Default(0.025)
+OPTAX_DECAY, RESTART_DECAY = 1e-4, Default(0.025)
 
 
 class State(NamedTuple):

@@ -4,7 +4,7 @@ import gc
 import math
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -70,6 +70,19 @@ def is_partial(param: Any) -> bool:
     return is_distributed(param) and any(p.is_partial() for p in param.placements)
 
 
+def check_gatherable(param: Tensor, dtypes: Iterable[torch.dtype], name: str) -> None:
+    """Refuse now what would otherwise end the run at its first checkpoint."""
+    if _is_flattened(param) and not all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
+        raise ValueError(
+            f"{name} is under FullyShardedDataParallel, which cannot save the integers of moments='compact' or of "
+            "weight_bits above 16: leave those out, or shard with fully_shard"
+        )
+
+
+def _is_flattened(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened")
+
+
 def total(value: float | Tensor, spread: Spread, device: torch.device) -> float | Tensor:
     """The sum of `value` over the processes."""
     if not spread:
@@ -123,8 +136,8 @@ class NormScope:
             for host, group in _wholes(params):
                 if len(_ranks(group) & summed) > 1:
                     raise RuntimeError(
-                        f"under {host}, ranks {sorted(_ranks(group))} already have one norm, and norm_group would count "
-                        "it more than once: leave norm_group out, or give only ranks that hold different parameters"
+                        f"under {host}, ranks {sorted(_ranks(group))} already have one norm, and norm_group would "
+                        "count it more than once: leave it out, or give only ranks that hold different parameters"
                     )
 
     def _compare(self, squares: float) -> None:
@@ -179,7 +192,7 @@ def _wholes(params: set[Tensor]) -> Iterator[tuple[str, Any]]:
 
 def _flat_handles(params: set[Tensor]) -> list[Any]:
     """FSDP1's records of these parameters."""
-    if not any(hasattr(param, "_fsdp_flattened") for param in params):
+    if not any(map(_is_flattened, params)):
         return []
     handles = _instances("torch.distributed.fsdp._flat_param", "FlatParamHandle")
     return [h for h in handles if not params.isdisjoint([h.flat_param, *(h.flat_param._params or ())])]
