@@ -74,6 +74,7 @@ def race(calls, device, seconds):
 
 
 def measure(model, job, device, seconds):
+    gc.collect()
     calls = {}
     for name, contender in (JOBS | PEER_JOBS)[job].items():
         params = parameters(model, device)
@@ -126,7 +127,8 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(MODELS), help="in place of the suite's")
     parser.add_argument("--jobs", nargs="+", choices=[*JOBS, *PEER_JOBS], help="in place of the suite's")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each job on each model")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each repeat")
+    parser.add_argument("--repeats", type=int, default=3, help="with new tensors, since where they lie matters")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
@@ -134,8 +136,8 @@ def main():
     for models, jobs in map(suites.get, args.suites):
         for model in args.models or models:
             for job in args.jobs or jobs:
-                times = measure(model, job, "cuda" if gpu else "cpu", args.seconds)
-                gc.collect()
+                runs = [measure(model, job, "cuda" if gpu else "cpu", args.seconds) for _ in range(args.repeats)]
+                times = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
                 save(args.out, (hardware, args.threads, model, job), times)
                 ours = times.pop("dwindle")
                 others = ", ".join(f"{name} {ms / ours:.2f}x" for name, ms in times.items())

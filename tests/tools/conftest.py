@@ -1,4 +1,3 @@
-import os
 import sys
 import warnings
 from importlib.util import find_spec
@@ -6,7 +5,11 @@ from unittest.mock import MagicMock
 
 import pytest
 
-os.environ.setdefault("HF_HUB_OFFLINE", "1")  # bitsandbytes looks for kernels on the Hub when imported.
+
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """bitsandbytes looks for kernels on the Hub when it is imported."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture(scope="session")

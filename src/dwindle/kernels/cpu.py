@@ -34,6 +34,7 @@ from dwindle.kernels.vectors import I32, I64, TYPES, Lanes, add_lanes
 
 PIECE = 1 << 16  # Elements that a thread takes at a time.
 SMALLEST_TASK = 1 << 14  # Less work than this is not worth handing to another thread.
+MOST_TASKS = 512
 TENSOR_COST = 256  # What starting on a tensor costs, in elements.
 SUM_LANES = 64  # Fixed, so that a norm is the same on every processor.
 
@@ -51,7 +52,8 @@ class CpuKernel:
         self.variant, self.entries, self.settings = variant, entries, settings
         rows, pieces = tabulate(entries, addresses, settings, PIECE)
         cost = np.minimum(rows.ravel()[pieces[:, 0] + SIZE] - pieces[:, 1], PIECE) + TENSOR_COST
-        task = np.cumsum(cost) // min(max(cost.sum() // 64, SMALLEST_TASK), PIECE)
+        # Few enough tasks for each to be a long run of memory, and enough for many threads to finish together.
+        task = np.cumsum(cost) // max(SMALLEST_TASK, min(cost.sum() // 64, PIECE), cost.sum() // MOST_TASKS)
         tasks = np.append(np.flatnonzero(np.diff(task, prepend=-1)), len(pieces)).astype(np.int64)
         self.sums = np.zeros(len(tasks) - 1)
         self.tables = (tasks, pieces, rows, addresses, settings.table, self.sums)  # Kept alive for their addresses.

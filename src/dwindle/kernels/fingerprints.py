@@ -35,7 +35,9 @@ def is_backed(tensor: Tensor) -> bool:
 
 def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:
     """The owners of tensors whose memory overlaps another's."""
-    starts = [(t.data_ptr(), t, owner) for t, owner in owned if type(t) in PLAIN and t.device.type != "xla"]
+    starts = [
+        (t.data_ptr(), t, owner) for t, owner in owned if type(t) in PLAIN and (t.is_cpu or t.device.type != "xla")
+    ]
     found, reach, holder = set(), 0, 0
     for start, end, owner in sorted((at, at + span(t) * t.itemsize, owner) for at, t, owner in starts if at):
         if start < reach:

@@ -55,7 +55,10 @@ class GraphOps:
         return _apply("sqrt", x)
 
     def where(self, condition: Node, a: Value, b: Value) -> Node:
-        a, b = _promote(a, b, varying=condition.varying)
+        if condition.varying and not any(isinstance(x, Node) and x.varying for x in (a, b)):
+            # A choice between two scalars is as precise as the arrays that decide it.
+            a = _promote(a, condition.args[0])[0] if isinstance(a, float | Node) else _spread(_constant(a, "int32"))
+        a, b = _promote(a, b)
         return Node("where", a.dtype, a.varying, condition, a, b)
 
     def maximum(self, a: Value, b: Value) -> Node:
@@ -82,16 +85,21 @@ def _apply(name: str, *args: Value) -> Node:
     return Node(name, "bool" if name in COMPARISONS else nodes[0].dtype, nodes[0].varying, *nodes)
 
 
-def _promote(*args: Value, varying: bool = False) -> list[Node]:
+def _promote(*args: Value) -> list[Node]:
     """The operands in one type. As in torch and JAX, arrays decide it, and scalars follow."""
     nodes = [x for x in args if isinstance(x, Node)]
     arrays = [x for x in nodes if x.varying]
-    literal = "int32" if isinstance(args[0], int) else "float32" if varying else "float64"
-    dtype = max((x.dtype for x in arrays or nodes), key=["int32", "float32", "float64"].index, default=literal)
-    operands = [GRAPH.cast(x, dtype) if isinstance(x, Node) else Node("constant", dtype, False, key=x) for x in args]
-    if arrays or varying:
-        return [x if x.varying else Node("spread", dtype, True, x) for x in operands]
-    return operands
+    dtype = max((x.dtype for x in arrays or nodes), key=["int32", "float32", "float64"].index, default="float64")
+    operands = [GRAPH.cast(x, dtype) if isinstance(x, Node) else _constant(x, dtype) for x in args]
+    return [_spread(x) for x in operands] if arrays else operands
+
+
+def _constant(value: float, dtype: str) -> Node:
+    return Node("constant", dtype, False, key=value)
+
+
+def _spread(x: Node) -> Node:
+    return x if x.varying else Node("spread", x.dtype, True, x)
 
 
 class Graph(NamedTuple):

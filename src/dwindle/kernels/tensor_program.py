@@ -104,7 +104,8 @@ def _forms(arithmetic: graph.Graph, fuse: bool) -> dict[Node, tuple[str, Sequenc
     forms, needed = {}, set(arithmetic.arrays)
     for node in reversed(arithmetic.nodes):
         if node in needed and node.args and _is_tensor(node):
-            forms[node] = (fuse and node.name == "add" and _compound(node, uses)) or (node.name, node.args)
+            args = sorted(node.args, key=_is_tensor) if node.name in ("maximum", "minimum") else node.args
+            forms[node] = (fuse and node.name == "add" and _compound(node, uses)) or (node.name, args)
             needed.update(forms[node][1])
     return dict(reversed(forms.items()))
 
@@ -145,4 +146,4 @@ def _without_out(node: Node) -> Callable[..., Any]:
         return lambda x: x.to(dtype)
     if not node.args[0].varying:
         return lambda condition, a, b: (a if condition else b).clone()
-    return lambda condition, a, b: torch.where(condition, a, b).to(dtype)
+    return lambda condition, a, b: torch.where(condition, torch.as_tensor(a, dtype=dtype), b)

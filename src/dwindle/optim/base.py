@@ -187,6 +187,13 @@ class Optimizer(torch.optim.Optimizer):
         self._stepper = None
 
 
+class NotInTorch(torch.optim.Optimizer):
+    """Stands where torch's class would, for an optimizer that torch lacks."""
+
+    def __init__(self, params: ParamsT, **defaults: Any) -> None:
+        super().__init__(params, defaults)
+
+
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
     loss = None
     if closure is not None:

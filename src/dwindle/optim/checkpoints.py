@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from dwindle import checks
@@ -66,8 +65,9 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
 
     unowned = {key: deepcopy(value) for key, value in saved_state.items() if key not in listed}
     optimizer.state = defaultdict(dict, unowned)  # The old state goes first, so that memory holds only one.
-    for param, state, layout, group in work:
-        optimizer.state[param] = _copied(param, state, layout, group)
+    with storage.making_state():
+        for param, state, layout, group in work:
+            optimizer.state[param] = _copied(param, state, layout, group)
     for group, new in zip(optimizer.param_groups, merged, strict=True):
         group.clear()
         group.update(new)
@@ -199,7 +199,6 @@ def _check_complete(state: Any, layout: storage.Layout, name: str) -> None:
         checks.number(f"the checkpoint's {key} for {name}", state[key])
 
 
-@torch.no_grad()
 def _copied(param: Tensor, state: Mapping[str, Any], layout: storage.Layout, group: Group) -> dict[str, Any]:
     if layout.variant.method.rule.slots and not storage.stored_moments(state, layout.variant.method.rule.slots):
         return {}  # Old versions of torch's SGD saved None for a buffer that had not begun.

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from dwindle import rules
 from dwindle.optim import groups, storage
 from dwindle.optim.base import Optimizer
-from dwindle.optim.options import NO_DECAY, Options
+from dwindle.optim.options import NO_DECAY, Default, Options
 
 
 class NAdam(Optimizer, torch.optim.NAdam):
@@ -24,7 +24,7 @@ class NAdam(Optimizer, torch.optim.NAdam):
         lr: float | Tensor = 2e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_decay: float = NO_DECAY,
+        weight_decay: Default | float = NO_DECAY,
         momentum_decay: float = 4e-3,
         decoupled_weight_decay: bool = False,
         *,
@@ -55,7 +55,7 @@ class RAdam(Optimizer, torch.optim.RAdam):
         lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_decay: float = NO_DECAY,
+        weight_decay: Default | float = NO_DECAY,
         decoupled_weight_decay: bool = False,
         *,
         foreach: bool | None = None,
@@ -84,7 +84,7 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
         params: ParamsT,
         lr: float | Tensor = 1e-2,
         lr_decay: float = 0,
-        weight_decay: float = NO_DECAY,
+        weight_decay: Default | float = NO_DECAY,
         initial_accumulator_value: float = 0,
         eps: float = 1e-10,
         foreach: bool | None = None,
@@ -106,7 +106,8 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
             for param in group["params"]:
                 if param.dtype in storage.REAL:
                     layout = storage.layout_of(param, method, "a parameter")
-                    self.state[param] = storage.made_ready(param, {}, layout, group)
+                    with storage.making_state():
+                        self.state[param] = storage.made_ready(param, {}, layout, group)
 
     def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
         return rules.Adagrad()
@@ -123,7 +124,7 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         lr: float | Tensor = 1e-2,
         alpha: float = 0.99,
         eps: float = 1e-8,
-        weight_decay: float = NO_DECAY,
+        weight_decay: Default | float = NO_DECAY,
         momentum: float = 0,
         centered: bool = False,
         capturable: bool = False,

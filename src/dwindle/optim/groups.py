@@ -77,7 +77,7 @@ def interpret(optimizer: "Optimizer", group: Mapping[str, Any], where: str) -> t
     alpha = checks.positive(where + "base_lr", group.get("base_lr")) if corrected or "base_lr" in group else 0
     values["correction"] = 1 / alpha if corrected else 0
     cautious, clipped = bool(group.get("cautious_decay")), config.max_grad_norm is not None
-    method = Method(rule, decoupled, cautious, bool(group["maximize"]), clipped, **storage)
+    method = Method(rule, decoupled, cautious, bool(group.get("maximize")), clipped, **storage)
     return method, [values[column] for column in GROUP_COLUMNS + rule.settings]
 
 

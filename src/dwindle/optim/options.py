@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
+from enum import Enum
 from typing import Any, Literal, TypedDict
 
 from dwindle import checks
@@ -11,8 +12,15 @@ from dwindle.ops import NUMBERS
 from dwindle.schedules import Schedule, restarts
 
 
-class Default(float):
-    """A class's own decay, which any decay that the user gives replaces."""
+class Default(float, Enum):
+    """A class's own decay, which any decay that the user gives replaces.
+
+    It is an enum so that a saved configuration, such as Lightning's, can still tell it from a given number.
+    """
+
+    UNSET = 0.0
+    TORCH = 0.01
+    PAPER = 0.025
 
 
 NO_DECAY = Default(0)

@@ -40,6 +40,7 @@ def checked_layout(param: Tensor, member: Member, state: Any) -> Layout:
     """Raises whatever would stop this parameter's step, and changes nothing."""
     layout = storage.layout_of(param, member.method, member.name)
     storage.check_param(param, member.name)
+    shards.check_gatherable(param, layout.arrays.values(), member.name)
     storage.check_state(param, state.get(param, NO_STATE), layout, member.name)
     if param.grad is not None:
         _check_grad(param, param.grad, member.name)
@@ -61,15 +62,9 @@ class Plan:
         layouts = dict(sorted((layouts | _resting(params, members, state)).items()))
         # Every check has passed. Only now does the state change.
         self.counts: list[Tensor] = []  # For torch's SGD, whose state has none.
-        for i, layout in layouts.items():
-            old = state.get(params[i], NO_STATE)
-            if "step" not in layout.tallies and "step" not in old:
-                begun = storage.stored_moments(old, layout.variant.method.rule.slots)
-                self.counts.append(storage.make_tally(float(bool(begun)), layout))
-            if not storage.is_ready(params[i], old, layout):
-                new = storage.made_ready(params[i], old, layout, members[i].group)
-                state[params[i]].clear()
-                state[params[i]].update(new)
+        with storage.making_state():
+            for i, layout in layouts.items():
+                self._make_ready(params[i], state, layout, members[i].group)
 
         self.names = [member.name for member in members]
         self.wrapped = any(type(p) not in PLAIN for p in params)
@@ -89,23 +84,42 @@ class Plan:
         self.fixed, self.prints = self.marks[0, : self.grads_at], self.marks[1]
         self.fixed_bytes, self.print_bytes = self.fixed.tobytes(), self.prints.tobytes()
 
-        # Threads would race over memory that two parameters share.
-        tangled = fingerprints.overlapping(
-            [(tensors[at], i) for i, e in entries.items() for at in e.arrays + e.tallies]
-        )
+        self.spreads = self._kernels(tensors, params, entries, layouts, settings)
+        self.kernels = list(chain.from_iterable(self.spreads.values()))
+        self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)
+        self.device = tensors[next(iter(layouts), 0)].device if params else storage.CPU
+        self.on_cuda = self.device.type == "cuda"
+
+    def _make_ready(self, param: Tensor, state: Any, layout: Layout, group: dict[str, Any]) -> None:
+        old = state.get(param, NO_STATE)
+        if "step" not in layout.tallies and "step" not in old:
+            begun = storage.stored_moments(old, layout.variant.method.rule.slots)
+            self.counts.append(storage.make_tally(float(bool(begun)), layout))
+        if not storage.is_ready(param, old, layout):
+            new, held = storage.made_ready(param, old, layout, group), state[param]
+            held.clear()
+            held.update(new)
+
+    def _kernels(
+        self,
+        tensors: list[Any],
+        params: list[Tensor],
+        entries: dict[int, Entry],
+        layouts: dict[int, Layout],
+        settings: Settings,
+    ) -> dict[shards.Spread, list[Kernel]]:
+        written = [(tensors[at], i) for i, entry in entries.items() for at in entry.arrays + entry.tallies]
+        tangled = fingerprints.overlapping(written)  # Threads would race over memory that two parameters share.
         kinds = defaultdict(list)
         for i, entry in entries.items():
             kernel: Any = SerialKernel if i in tangled else layouts[i].kernel
             turn = i if i in tangled else None
             kinds[kernel, layouts[i].variant, tensors[i].device, shards.spread_of(params[i]), turn].append(entry)
         # Every rank must join the same sums in the same order, whichever gradients it has.
-        self.spreads: dict[shards.Spread, list[Kernel]] = {shards.spread_of(p): [] for p in params}
+        spreads: dict[shards.Spread, list[Kernel]] = {shards.spread_of(p): [] for p in params}
         for (kernel, variant, device, spread, _), rows in kinds.items():
-            self.spreads[spread].append(kernel(variant, device, rows, self.marks[0], settings))
-        self.kernels = list(chain.from_iterable(self.spreads.values()))
-        self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)
-        self.device = tensors[next(iter(layouts), 0)].device if params else storage.CPU
-        self.on_cuda = self.device.type == "cuda"
+            spreads[spread].append(kernel(variant, device, rows, self.marks[0], settings))
+        return spreads
 
     def _collect(self, params: list[Tensor], state: Any, grads: list[Any]) -> list[Any]:
         held = chain.from_iterable(map(dict.values, map(state.get, params, repeat(NO_STATE))))

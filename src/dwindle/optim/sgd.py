@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from dwindle import rules
-from dwindle.optim.base import Optimizer
-from dwindle.optim.options import NO_DECAY, CommonOptions, Options, with_restarts
+from dwindle.optim.base import NotInTorch, Optimizer
+from dwindle.optim.options import NO_DECAY, CommonOptions, Default, Options, with_restarts
 
 
 class SGD(Optimizer, torch.optim.SGD):
@@ -23,7 +23,7 @@ class SGD(Optimizer, torch.optim.SGD):
         lr: float | Tensor = 1e-3,
         momentum: float = 0,
         dampening: float = 0,
-        weight_decay: float | Tensor = NO_DECAY,
+        weight_decay: Default | float | Tensor = NO_DECAY,
         nesterov: bool = False,
         *,
         maximize: bool = False,
@@ -43,14 +43,7 @@ class SGD(Optimizer, torch.optim.SGD):
         return rules.SGD(bool(group["momentum"]), bool(group["nesterov"]))
 
 
-class _NotInTorch(torch.optim.Optimizer):
-    """Takes its defaults as keywords, as torch's own classes do."""
-
-    def __init__(self, params: ParamsT, **defaults: Any) -> None:
-        super().__init__(params, defaults)
-
-
-class SGDW(Optimizer, _NotInTorch):
+class SGDW(Optimizer, NotInTorch):
     """Algorithm 1 of Loshchilov and Hutter (2019). The rate is inside the momentum, unlike in `SGD`.
 
         m ← β·m + η·α·g
@@ -73,7 +66,7 @@ class SGDW(Optimizer, _NotInTorch):
         lr: float | Tensor = 1e-3,
         momentum: float = 0.9,
         *,
-        weight_decay: float = NO_DECAY,
+        weight_decay: Default | float = NO_DECAY,
         maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -102,7 +95,7 @@ class SGDWR(SGDW):
         cycle_mult: float = 2,
         floor: float = 0,
         warmup: int = 0,
-        weight_decay: float = NO_DECAY,
+        weight_decay: Default | float = NO_DECAY,
         maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,

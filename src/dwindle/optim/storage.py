@@ -1,6 +1,7 @@
 """A parameter's state: which tensors it has, and how it gets there from any other format, layout or device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -100,6 +101,8 @@ def check_param(param: Tensor, name: str) -> None:
 
 
 def check_state(param: Tensor, state: Mapping[str, Any], layout: Layout, name: str) -> None:
+    if not state:
+        return
     slots = layout.variant.method.rule.slots
     for key, value in state.items():
         if key in ("step", *layout.tallies):
@@ -141,13 +144,21 @@ def is_ready(param: Tensor, state: Mapping[str, Any], layout: Layout) -> bool:
     return arrays and all(_is_tally(state.get(key), layout) for key in _tally_keys(state, layout))
 
 
-@torch.no_grad()
-@torch.inference_mode(False)  # The state outlives the block that the first step may be in.
+@contextmanager
+def making_state() -> Iterator[None]:
+    """The block in which to call `made_ready`. The state outlives any `inference_mode` that the first step is in."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
 def made_ready(
     param: Tensor, state: Mapping[str, Any], layout: Layout, group: Mapping[str, Any], copy: bool = False
 ) -> dict[str, Any]:
     """A checked `state`, completed and converted. With `copy` it shares no tensor with the old one."""
     rule, part = layout.variant.method.rule, shards.local(param)
+    if not state and not rule.starts:  # The usual case, and zero is the same in every format.
+        zeros = {key: shards.spread_like(param, torch.zeros_like(part, dtype=d)) for key, d in layout.arrays.items()}
+        return {key: make_tally(start, layout) for key, start in layout.tallies.items()} | zeros
     found = {slot: pair for slot in rule.slots for pair in _find(state, slot)}
     new: dict[str, Any] = {}
     for key in _tally_keys(state, layout):
@@ -164,7 +175,7 @@ def made_ready(
         if not copy and _fits(param, old, dtype):
             new[key] = old
             continue
-        fresh = torch.zeros_like(part, dtype=dtype)
+        fresh = (torch.zeros_like if old is None else torch.empty_like)(part, dtype=dtype)
         if old is not None:  # Only the extra bits can differ in dtype here.
             source = shards.local_like(param, old)
             fresh.copy_(source if source.dtype == dtype else _resized(source, dtype))
