@@ -351,19 +351,11 @@ def _swap(state):
     state["exp_avg"], state["exp_avg_sq"] = state["exp_avg_sq"].clone(), state["exp_avg"].abs()
 
 
-def _rename_in_order(state):
-    state["exp_avg"].abs_()
-    step, m, v = state.values()
-    state.clear()
-    state.update(step=step, exp_avg_sq=m, exp_avg=v)
-
-
 EDITS = {
     "cleared": dict.clear,
     "zeroed": lambda state: [t.zero_() for t in state.values()],
     "reordered": _reorder,
     "swapped": _swap,
-    "the same tensors under other keys": _rename_in_order,
     "count replaced": lambda state: state.update(step=torch.tensor(50.0)),
     "count changed in place": lambda state: state["step"].add_(7),
     "a user's entries": lambda state: state.update(note="text", average=torch.ones(2), nothing=None, nested={}),

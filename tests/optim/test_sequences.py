@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from cases import CASE, Twin, clones, each, snapshot, through_a_file, weights
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
@@ -24,14 +24,14 @@ EDITS = st.one_of(
 
 
 class Life(RuleBasedStateMachine):
-    def __init__(self, case):
+    def __init__(self, case, device):
         super().__init__()
-        self.case, self.saved = case, None
+        self.case, self.device, self.saved = case, device, None
         self.slack = 0.0  # A change of format rounds the moments once more.
 
     @initialize(decay=st.sampled_from([{"weight_decay": 0.2}, {"decay": 0.01}]))
     def start(self, decay):
-        self.decay, self.twin = decay, Twin(self.case, weights(torch.float64), **decay)
+        self.decay, self.twin = decay, Twin(self.case, weights(torch.float64, self.device), **decay)
 
     def pick(self, index):
         return self.twin.params[index % len(self.twin.params)]
@@ -51,6 +51,8 @@ class Life(RuleBasedStateMachine):
     def edit(self, index, edit):
         (key, value), groups = edit, self.twin.optimizer.param_groups
         if key in self.twin.optimizer.defaults or key in ("decay", "timescale", "moments"):
+            if key in UNITS and any(group.get(unit) is not None for group in groups for unit in UNITS[1:]):
+                self.twin.optimizer.describe()  # Takes in the last edit, since two decays at once are an error.
             self.twin.set(index % len(groups), key, value)
             self.slack = 0.1 if key == "moments" else self.slack
 
@@ -69,7 +71,7 @@ class Life(RuleBasedStateMachine):
     @precondition(lambda self: len(self.twin.params) < 6)
     @rule(own=st.sampled_from([{}, {"lr": 0.01}, {"weight_decay": 0}, {"timescale": 50}]))
     def add_group(self, own):
-        self.twin.add_group({"params": weights(torch.float64), **own})
+        self.twin.add_group({"params": weights(torch.float64, self.device), **own})
 
     @rule()
     def save(self):
@@ -109,4 +111,5 @@ class Life(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore:.*two schedules are multiplying")
 @each("name", ["AdamW", "AdamWR", "SGDW"])
 def test_random_lives(name, fast_kernel):
-    run_state_machine_as_test(lambda: Life(CASE[name]), settings=settings(max_examples=12, stateful_step_count=50))
+    unshrunk = settings(max_examples=25, stateful_step_count=50, phases=[Phase.generate])  # Shrinking takes minutes.
+    run_state_machine_as_test(lambda: Life(CASE[name], fast_kernel), settings=unshrunk)

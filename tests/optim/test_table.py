@@ -25,8 +25,6 @@ from cases import (
 
 import dwindle
 
-TRITON_PAIRS = ALL_PAIRS if torch.cuda.is_available() else SOME_PAIRS
-
 
 def test_every_optimizer_has_a_row():
     classes = {name for name in dwindle.__all__ if name[0].isupper()}
@@ -39,7 +37,7 @@ def test_steps_follow_the_reference(case, storage, name, use_kernel):
     Twin(case, weights(storage.dtype, use_kernel(name)), **storage.settings).run(7)  # RAdam adapts from step 6.
 
 
-@each(("case", "storage"), TRITON_PAIRS)
+@each(("case", "storage"), ALL_PAIRS)
 def test_triton_gives_numbas_bits(case, storage, use_kernel):
     saved = train(case.build(weights(storage.dtype, use_kernel("numba")), **storage.settings), 5)
     runs = []
