@@ -18,7 +18,7 @@ PLAIN = {"checks", "conversion", "formats", "ops", "rules", "schedules", "text",
 ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "kernels": PLAIN | TORCH | COMPILERS | {"numpy"},
     "optim": PLAIN | TORCH | {"kernels", "numpy"},
-    "optax": PLAIN | JAX | {"numpy"},
+    "optax": PLAIN | JAX | {"optim", "numpy"},  # Its own layer, as long as that loads no torch.
     "tools": PLAIN | TORCH | JAX | {"dwindle", "kernels", "optim", "numpy"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
@@ -60,8 +60,9 @@ def test_each_part_imports_only_the_layers_below():
         ),
         (f"from dwindle import cli, {', '.join(sorted(PLAIN))}", FRAMEWORKS),
         ("from dwindle import AdamW, RMSprop, SGDW", JAX | COMPILERS),
+        ("import dwindle; dwindle.optax.adamw(1e-3, decay=0.01)", TORCH | COMPILERS),
     ],
-    ids=["the package", "schedules and convert", "the plain layer and the command", "the optimizers"],
+    ids=["the package", "schedules and convert", "the plain layer and the command", "the optimizers", "optax"],
 )
 def test_no_framework_loads_before_it_is_needed(code, absent):
     command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]

@@ -258,6 +258,14 @@ def test_the_last_decay_written_counts():
         assert real_shrink(optimizer) == pytest.approx([shrink]), key
 
 
+@each("second", ["decay", "weight_decay"])
+def test_two_decays_written_before_one_step_are_an_error(second):
+    optimizer = train(dwindle.AdamW(doubles(), lr=0.1, decay=0.02), 1)
+    optimizer.param_groups[0].update({"timescale": 20, second: 0.1})
+    with pytest.raises(ValueError, match=rf"(?=.*\btimescale\b)(?=.*\b{second}\b)"):
+        optimizer.step()
+
+
 def test_describe_gives_the_size_and_every_unit():
     groups = [{"params": doubles()}, {"params": doubles()[1:], "weight_decay": 0}, {"params": doubles(), "l2": 0.3}]
     optimizer = train(dwindle.AdamWR(groups, lr=0.1, normalized_decay=0.08, first_cycle=4, cycle_mult=4), 12)

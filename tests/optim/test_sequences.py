@@ -9,6 +9,7 @@ from cases import CASE, Twin, clones, each, snapshot, through_a_file, weights
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from reference import UNITS
 
 INDEX = st.integers(0, 11)
 EDITS = st.one_of(
