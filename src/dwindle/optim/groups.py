@@ -154,6 +154,8 @@ class GroupReader:
         written = {key: group[key] for key in decay.NEW_UNITS if group.get(key) is not None}
         if written and written == optimizer._mirrored.pop(index, None):
             keys, written = dict.fromkeys(written), {}
+        if written and group["weight_decay"] is not copy["weight_decay"]:
+            written["weight_decay"] = group["weight_decay"]
         if written or (group.get("corrected_decay") and "base_lr" not in group):
             own = decay.given(written, where) or decay.Decay("weight_decay", group["weight_decay"])
             alpha, clock = optimizer._alpha(index), int(group.get("clock", 0))
