@@ -114,6 +114,15 @@ def test_an_injected_rate_moves_the_decay_as_a_torch_scheduler_does():
     assert_near(run(adamw(lambda t: LR / 2**t, decay=0.01, base_lr=LR)), expected)
 
 
+def test_an_injected_rate_may_end_at_zero_but_not_start_there():
+    optimizer = optax.inject_hyperparams(sgdw)(lambda t: LR * (t == 0), decay=0.25)
+    theta = jnp.ones(())
+    first, state = optimizer.update(0 * theta, optimizer.init(theta), theta)
+    assert_near((first, optimizer.update(0 * theta, state, theta)[0]), (-0.25, 0))
+    with pytest.raises(ValueError, match="base_lr="):
+        optax.inject_hyperparams(sgdw)(lambda t: LR * t, decay=0.25).init(theta)
+
+
 def test_an_injected_warm_up_is_noticed():
     optimizer = optax.inject_hyperparams(adamw)(optax.linear_schedule(LR / 25, LR, 5), decay=1e-4)
     with pytest.warns(UserWarning, match="base_lr="):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,9 @@ from dwindle.schedules import Schedule, restarts
 
 __all__ = ["State", "adamw", "adamwr", "sgdw", "sgdwr"]
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 OPTAX_DECAY, RESTART_DECAY = 1e-4, Default(0.025)
+WELL_ABOVE_ONE = 1.5
 
 
 class State(NamedTuple):
@@ -269,14 +270,10 @@ class _Pace:
         keyword = self.decay.keyword
         self.decoupled = keyword != "l2"
         self.needs_alpha = self.corrected or keyword not in ("weight_decay", "l2")
-        self.has_cycles = isinstance(self.schedule, Schedule) and self.schedule.cycle(JAX, 0) is not None
-        if self.needs_alpha and self.base_lr is None:
-            if callable(self.rate) or (not _is_traced(self.rate) and self.rate == 0):
-                raise ValueError(
-                    f"{'corrected_decay' if self.corrected else keyword} is relative to the base rate, and "
-                    "learning_rate is a schedule or 0: give the peak rate as base_lr="
-                )
-            self.base_lr = None if isinstance(self.rate, jax.Array) else _checked("learning_rate", self.rate)
+        self.has_cycles = isinstance(self.schedule, Schedule) and self.schedule.cycle(NUMBERS, 0) is not None
+        if self.needs_alpha and self.base_lr is None and not isinstance(self.rate, jax.Array):
+            self._check_alpha()
+            self.base_lr = _checked("learning_rate", self.rate)
         if self.base_lr is not None:
             self.base_lr = _checked("base_lr", self.base_lr, checks.positive)
         if not callable(self.rate):
@@ -293,7 +290,16 @@ class _Pace:
         if not self.decoupled and (self.corrected or self.cautious):
             raise ValueError("corrected_decay and cautious_decay need decoupled decay, and l2 is not: give decay=")
 
+    def _check_alpha(self) -> None:
+        if callable(self.rate) or (not _is_traced(self.rate) and self.rate == 0):
+            raise ValueError(
+                f"{'corrected_decay' if self.corrected else self.decay.keyword} is relative to the base rate, and "
+                "learning_rate is a schedule or starts at 0: give the peak rate as base_lr="
+            )
+
     def first_rate(self) -> jax.Array:
+        if self.needs_alpha and self.base_lr is None:
+            self._check_alpha()
         return jnp.array(_at(self.rate, jnp.zeros((), jnp.int32)), float)
 
     def at(self, state: State) -> tuple[Value, Value]:
@@ -301,7 +307,8 @@ class _Pace:
         lr, value, alpha = _at(self.rate, count), _at(value, count), self.base_lr
         if self.needs_alpha and alpha is None:
             alpha = state.base_lr
-            jax.lax.cond(lr >= 1.5 * alpha, partial(jax.debug.callback, _warn_of_rate), lambda *_: None, lr, alpha)
+            warn = partial(jax.debug.callback, _warn_of_rate)
+            jax.lax.cond(lr >= WELL_ABOVE_ONE * alpha, warn, lambda *_: None, lr, alpha)
         if keyword == "timescale":
             value = units.from_paper(1 / value, "torch", lr=alpha)
         elif keyword not in ("weight_decay", "l2"):  # A normalized decay for a cycle of one step is λ itself.
@@ -322,7 +329,7 @@ def _at(value: Value, count: Value) -> Value:
 
 
 def _warn_of_rate(lr: Value, alpha: Value) -> None:
-    if lr >= 1.5 * alpha:  # Under `vmap` both branches run.
+    if lr >= WELL_ABOVE_ONE * alpha:  # Under `vmap` both branches run.
         warnings.warn(
             "learning_rate is well above its first value, or that was 0, and the decay grows with their ratio: "
             "give the peak rate as base_lr=",
@@ -333,7 +340,7 @@ def _warn_of_rate(lr: Value, alpha: Value) -> None:
 def _decay(*values: Value) -> Decay | None:
     """The one decay among those of every unit, checked."""
     named = dict(zip((*units.KEYWORDS, "l2"), values, strict=True))
-    chosen = given({key: math.nan if _is_traced(value) else value for key, value in named.items()})
+    chosen = given({key: "<traced>" if _is_traced(value) else value for key, value in named.items()})
     if chosen is None:
         return None
     keyword, value = chosen.keyword, named[chosen.keyword]

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -180,6 +180,35 @@ def test_exports_from_shards():
     assert optimizer.describe()[0]["parameters"] == len(full)
 
 
+@on_ranks(2)
+def test_fsdp2_with_mixed_precision_frozen_weights_and_a_change_of_format():
+    def run(kind, second=None):
+        model = network()
+        model[0].requires_grad_(False)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        optimizer = kind(model.parameters(), LR)
+        train(model, optimizer, range(3), my_share())
+        if second:
+            second = dwindle.AdamW(model.parameters(), **second)
+            second.load_state_dict(optimizer.state_dict())
+        train(model, second or optimizer, [3], my_share())
+        return weights(model)
+
+    expected = run(torch.optim.AdamW)
+    assert_near(run(dwindle.AdamW), expected)
+    torch.testing.assert_close(run(torch.optim.AdamW, {"moments": "compact"}), expected, rtol=0, atol=0.1 * LR)
+
+
+@on_ranks(2)
+def test_accelerate_on_two_ranks_counts_each_step_once():
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), network()
+    optimizer = dwindle.AdamW(model.parameters(), LR, decay=0.5 * LR, schedule=dwindle.cosine(8), max_grad_norm=CLIP)
+    train(*accelerator.prepare(model, optimizer), STEPS, my_share())
+    assert_near(weights(model), weights(reference(clip=CLIP, schedule=dwindle.cosine(8))[0]))
+
+
 # ZeroRedundancyOptimizer
 
 
@@ -270,6 +299,19 @@ def test_a_pipeline_clips_over_its_stages_or_is_refused():
             careless.step()
         optimizer.step()
     assert_near(weights(part), weights(reference(clip=CLIP)[0][layers]))
+
+
+@on_ranks(4)
+def test_sharded_stages_sum_over_their_shards_and_then_over_the_stages():
+    mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "data")), network()
+    loss_of(model, *batch(0)).backward()
+    params = []
+    for full in (model[2:] if mesh["stage"].get_local_rank() else model[:2]).parameters():
+        params.append(nn.Parameter(distribute_tensor(full.detach(), mesh["data"], [Shard(0)])))
+        params[-1].grad = distribute_tensor(full.grad, mesh["data"], [Shard(0)])
+    optimizer = dwindle.AdamW(params, max_grad_norm=CLIP, norm_group=mesh.get_group("stage"))
+    optimizer.step()
+    assert_near(optimizer.grad_norm, reference([0], CLIP)[1])
 
 
 @pytest.mark.parametrize("original", [False, True])

@@ -142,7 +142,10 @@ def test_a_compiled_training_step(backend, in_backward):
         return weights(model)
 
     torch.compiler.reset()
-    assert_near(run(lambda f: torch.compile(f, backend=backend)), run(lambda f: f))
+    # Probing the processor and precompiling headers would take most of a minute.
+    quick = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1}
+    options = quick if backend == "inductor" else None
+    assert_near(run(lambda f: torch.compile(f, backend=backend, options=options)), run(lambda f: f))
 
 
 def test_a_compiled_step_alone_follows_a_scheduler():
@@ -184,6 +187,20 @@ def test_hooks_and_the_closure_fire_as_in_torch(subclass):
         return list(dict.fromkeys(seen)) if base is torch.optim.AdamW else seen  # torch's fire twice in a subclass.
 
     assert events(dwindle.AdamW) == events(torch.optim.AdamW)
+
+
+def test_one_call_for_each_group_as_deepspeed_makes_them():
+    model, expected = network(), network()
+    optimizer, together = (dwindle.AdamWR(dwindle.param_groups(m), LR, first_cycle=3) for m in (model, expected))
+    groups = optimizer.param_groups
+    for step in STEPS:
+        model.zero_grad()
+        loss_of(model, *batch(step)).backward()
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    train(expected, together, STEPS)
+    assert_same(weights(model), weights(expected))
 
 
 def test_the_profiler_sees_the_step():

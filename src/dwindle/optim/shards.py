@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from dwindle.kernels.fingerprints import PLAIN
 from dwindle.optim.clock import is_capturing
@@ -25,13 +26,12 @@ def is_distributed(tensor: Any) -> bool:
 
 def local(tensor: Any) -> Any:
     """The plain tensor that this process holds. A subclass with its own arithmetic stays as it is."""
-    if type(tensor) in PLAIN or not isinstance(tensor, Tensor):
+    tensor = getattr(tensor, "_local_tensor", tensor)  # Quicker than `is_distributed`, for every tensor of every step.
+    if type(tensor) in PLAIN or not isinstance(tensor, Tensor) or is_lazy(tensor):
         return tensor
-    if is_distributed(tensor):
-        return local(tensor._local_tensor)  # type: ignore[attr-defined]
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
         return tensor.detach().as_subclass(Tensor)
-    return tensor.wait() if hasattr(tensor, "trigger_wait") else tensor  # The result of a collective.
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor  # The result of a collective.
 
 
 def local_like(param: Any, tensor: Any) -> Any:
@@ -147,7 +147,7 @@ class NormScope:
             store = dist.PrefixStore("dwindle/norms", dist.distributed_c10d._get_default_store())
             if self.first is None:
                 if 0 < squares < math.inf:
-                    store.append(str(rank), f"{squares} ")
+                    store.append(str(rank), f"{squares} ")  # type: ignore[attr-defined]
                     self.first = squares
                 return
             neighbour = (rank + 1) % process_count()
