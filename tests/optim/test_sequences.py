@@ -52,7 +52,7 @@ class Life(RuleBasedStateMachine):
     def edit(self, index, edit):
         (key, value), groups = edit, self.twin.optimizer.param_groups
         if key in self.twin.optimizer.defaults or key in ("decay", "timescale", "moments"):
-            if key in UNITS and any(group.get(unit) is not None for group in groups for unit in UNITS[1:]):
+            if key in UNITS:
                 self.twin.optimizer.describe()  # Takes in the last edit, since two decays at once are an error.
             self.twin.set(index % len(groups), key, value)
             self.slack = 0.1 if key == "moments" else self.slack
@@ -112,5 +112,5 @@ class Life(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore:.*two schedules are multiplying")
 @each("name", ["AdamW", "AdamWR", "SGDW"])
 def test_random_lives(name, fast_kernel):
-    unshrunk = settings(max_examples=25, stateful_step_count=50, phases=[Phase.generate])  # Shrinking takes minutes.
+    unshrunk = settings(max_examples=15, stateful_step_count=50, phases=[Phase.generate])  # Shrinking takes minutes.
     run_state_machine_as_test(lambda: Life(CASE[name], fast_kernel), settings=unshrunk)

@@ -75,10 +75,11 @@ def test_the_tensor_path_rounds_as_numba_does(storage, use_kernel):
             train(ADAMW.build(weights(storage.dtype, use_kernel(name), shapes), **storage.settings), 2)
             for name in ("numba", "tensor")
         )
-    if storage.dtype.itemsize == 2 or storage.settings:
+    if storage.adam_bytes < 8:
         assert snapshot(fused) == snapshot(plain)
     else:  # With nothing stochastic, it may use torch's compound operations.
-        assert_close(params_of(fused), params_of(plain), 2 * torch.finfo(storage.dtype).eps)
+        full = ([reference.stored_weight(p, o.state[p])[0] for p in params_of(o)] for o in (fused, plain))
+        assert_close(*full, 2 * torch.finfo(torch.promote_types(storage.dtype, torch.float32)).eps)
 
 
 @each(("case", "storage"), ALL_PAIRS)
