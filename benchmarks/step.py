@@ -75,6 +75,7 @@ def race(calls, device, seconds):
 
 def measure(model, job, device, seconds):
     gc.collect()
+    torch.compiler.reset()  # Past a few compilations of one function, torch stops compiling it.
     calls = {}
     for name, contender in (JOBS | PEER_JOBS)[job].items():
         params = parameters(model, device)

@@ -205,14 +205,15 @@ def test_a_cuda_graph_replays_steps_and_their_schedule():
 
 
 @needs_gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_no_step_waits_even_far_ahead_of_a_side_stream():
     (ours, optimizer), (theirs, reference) = pair(max_grad_norm=1e9)
     optimizer.step()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**9)
-        torch.cuda.set_sync_debug_mode("error")
         try:
+            torch.cuda.set_sync_debug_mode("error")
             for step in range(50):
                 optimizer.param_groups[0]["weight_decay"] = step / 10
                 optimizer.step()

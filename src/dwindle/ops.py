@@ -24,8 +24,12 @@ class NumberOps:
 
     sqrt = staticmethod(math.sqrt)
     cos = staticmethod(math.cos)
-    maximum = staticmethod(max)
-    minimum = staticmethod(min)
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        return max(b, a)
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        return min(b, a)
 
     def where(self, condition: bool, a: Value, b: Value) -> Value:
         return a if condition else b

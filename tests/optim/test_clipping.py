@@ -81,6 +81,7 @@ def skip_one(optimizer, bad):
     params_of(optimizer)[-1].grad[-1] = bad
     with pytest.warns(UserWarning, match="skipped"):  # noqa: PT031
         optimizer.step()
+        optimizer.grad_norm.item()  # This waits for the GPU.
         norm = optimizer.grad_norm.item()
     assert norm == pytest.approx(abs(bad), nan_ok=True)
 

@@ -18,9 +18,8 @@ def forced() -> str | None:
     return name
 
 
-def kernel_for(variant: Variant, device: torch.device) -> Any:
-    """The class of kernel for dense tensors. A fused kernel's compiler loads only when it is needed."""
-    name = forced()
+def kernel_for(variant: Variant, device: torch.device, name: str | None) -> Any:
+    """The class of kernel for dense tensors, given the `forced` name. A fused kernel's compiler loads only when it is needed."""
     if name == "triton" or (name is None and device.type == "cuda"):
         from dwindle.kernels import trial
 

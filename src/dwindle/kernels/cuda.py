@@ -49,17 +49,15 @@ class CudaKernel:
         rows, pieces = tabulate(entries, addresses, settings, triton_device.PIECE.value)
         first, last = entries[0].grad, entries[-1].grad
         rows[:, GRAD] -= first  # Only the gradients' addresses change, so only they are sent again.
-        fixed = queued.Mirror([pieces, rows], device)
         self.changing = queued.Mirror([settings.table, addresses[first : last + 1]], device)
-        self.pieces, self.rows = fixed.parts
+        self.pieces, self.rows = queued.upload(pieces, device), queued.upload(rows, device)
         self.table = self.changing.parts[0].view(torch.float64).view(settings.table.shape)
         self.grads, self.shared = self.changing.parts[1], self.table[0, : len(Shared._fields)].unbind()
         self.sums = torch.empty(len(pieces), dtype=torch.float64, device=device)
         self.done = torch.zeros((), dtype=torch.int64, device=device)
         self.grid, self.constants = (len(pieces),), step_constants(variant) | OPTIONS
         self.stream: Any = None
-        with self._current():
-            fixed.refresh()
+        self.skipped = queued.skip_flag(settings, device) if variant.method.clipped else self.done  # Then unused.
 
     def squares(self, tensors: Sequence[Tensor]) -> Tensor:
         total = torch.empty((), dtype=torch.float64, device=self.device)
@@ -73,16 +71,15 @@ class CudaKernel:
 
     def step(self, tensors: Sequence[Tensor]) -> None:
         with self._current():
-            self.changing.refresh()
+            self.changing.refresh(again=self.variant.method.clipped)
             shared = list(self.shared)
             for (row, column), value in self.settings.live.items():
                 if row == 0:
                     shared[column] = value.to(self.device, torch.float64)
                 else:
                     self.table[row, column].copy_(value.detach().reshape(()), non_blocking=True)
-            skipped = queued.skip_flag(self.device)[0]
             triton_device.step[self.grid](
-                self.rows, self.pieces, self.grads, self.table, *shared, skipped, **self.constants
+                self.rows, self.pieces, self.grads, self.table, *shared, self.skipped, **self.constants
             )
             if queued.is_capturing():
                 queued.keep_for_replay(self, [tensors[i] for entry in self.entries for i in entry.tallies])
@@ -98,6 +95,6 @@ class CudaKernel:
             stream = torch.cuda.current_stream()
             if stream != self.stream and not queued.is_capturing():
                 self.stream = stream
-                for table in (self.rows, self.changing.words, self.sums, self.done):
+                for table in (self.rows, self.pieces, self.changing.words, self.sums, self.done):
                     table.record_stream(stream)  # Or a new plan could take this memory while a step still reads it.
             yield

@@ -1,13 +1,14 @@
 """What it takes to queue work on a GPU without ever waiting for it."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_captured: list[Any] = []
+from dwindle.kernels.table import Settings
+
+_kept: list[Any] = []
 
 
 def is_capturing() -> bool:
@@ -16,28 +17,33 @@ def is_capturing() -> bool:
 
 def keep_for_replay(*things: Any) -> None:
     """A CUDA graph goes on using the memory that it captured, and nothing tells when the graph is gone."""
-    _captured.append(things)
+    _kept.append(things)
 
 
 def _host_words(count: int, device: torch.device) -> Tensor:
     return torch.zeros(count, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
 
 
-@cache
-@torch.inference_mode(False)
-def skip_flag(device: torch.device) -> tuple[Tensor, np.ndarray]:
-    """A word of host memory that a kernel sets when it skips a step, as a tensor and as an array."""
-    flag = _host_words(1, device)
-    return flag, flag.numpy()
+def skip_flag(settings: Settings, device: torch.device) -> Tensor:
+    """A word of host memory that an optimizer's kernels set when they skip a step."""
+    if settings.skipped is None:
+        settings.skipped = _host_words(1, device)
+        _kept.append(settings.skipped)  # A queued kernel may write to it after the optimizer is gone.
+    return settings.skipped
 
 
-def has_skipped(device: torch.device) -> bool:
+def has_skipped(settings: Settings) -> bool:
     """Whether the device has got to a skipped step since the last call."""
-    flag = skip_flag(device)[1]
-    if not flag[0]:
+    if settings.skipped is None or not settings.skipped.item():
         return False
-    flag[0] = 0
+    settings.skipped.zero_()
     return True
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    staged = _host_words(array.size, device)
+    staged.numpy()[:] = array.ravel()
+    return staged.to(device, non_blocking=True)
 
 
 class Mirror:
@@ -51,10 +57,11 @@ class Mirror:
         self.spare: Tensor | None = None
         self.replayed = False
 
-    def refresh(self) -> None:
+    def refresh(self, again: bool = False) -> None:
+        """`again` tells that this step has refreshed it already."""
         content, capturing = b"".join(array.tobytes() for array in self.arrays), is_capturing()
         self.replayed |= capturing  # A replay overwrites the copy, unseen.
-        if content == self.sent and not self.replayed:
+        if content == self.sent and (again or not self.replayed):
             return
         # Each upload has its own buffer, which torch does not reuse before the copy has run, however far ahead the
         # host is. The next one is made now, because a capture may forbid that.

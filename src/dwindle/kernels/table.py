@@ -34,6 +34,7 @@ class Settings:
         self.table = np.zeros((groups + 1, max(columns, len(Shared._fields))))
         self.cells: Any = self.table.data  # Writes one cell faster than NumPy does.
         self.live: dict[tuple[int, int], Tensor] = {}
+        self.skipped: Tensor | None = None  # See `queued.skip_flag`.
 
     def put(self, row: int, column: int, value: float | Tensor) -> None:
         if isinstance(value, Tensor):

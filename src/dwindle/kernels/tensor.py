@@ -28,11 +28,11 @@ class TorchOps(NumberOps):
     def cos(self, x: Value) -> Value:
         return x.cos()
 
-    def maximum(self, a: Value, b: Value) -> Value:  # type: ignore[override]
-        return b.clamp(min=a) if isinstance(b, Tensor) else max(b, a)
+    def maximum(self, a: Value, b: Value) -> Value:
+        return b.clamp(min=a) if isinstance(b, Tensor) else super().maximum(a, b)
 
-    def minimum(self, a: Value, b: Value) -> Value:  # type: ignore[override]
-        return b.clamp(max=a) if isinstance(b, Tensor) else min(b, a)
+    def minimum(self, a: Value, b: Value) -> Value:
+        return b.clamp(max=a) if isinstance(b, Tensor) else super().minimum(a, b)
 
     def where(self, condition: Value, a: Value, b: Value) -> Value:
         if not isinstance(condition, Tensor):
@@ -78,12 +78,15 @@ def piece_size(device: torch.device) -> int:
     return CPU_PIECE if device.type == "cpu" else DEVICE_PIECE
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+
+
 def pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
     """Matching real views of tensors of one shape, of bounded size, in the order of the first one's memory."""
     first = tensors[0]
     if not first.is_contiguous():
-        order = sorted(range(first.dim()), key=first.stride, reverse=True)
-        tensors = [t.permute(order) for t in tensors]
+        tensors = [t.permute(memory_order(first)) for t in tensors]
     if first.is_complex():
         tensors = [torch.view_as_real(t) for t in tensors]
     if all(map(Tensor.is_contiguous, tensors)):

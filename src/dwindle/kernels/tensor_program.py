@@ -3,7 +3,6 @@
 Evaluating a rule on tensors directly would allocate for every operation, and take about twice as long.
 """
 
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,12 +16,12 @@ from torch import Tensor
 from dwindle.kernels import graph
 from dwindle.kernels.element import Variant
 from dwindle.kernels.graph import Node
+from dwindle.ops import NUMBERS
 
 ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "pow", "neg", "lt", "gt", "ge", "eq")},
+    **{name: getattr(NUMBERS, name) for name in ("sqrt", "where", "maximum", "minimum")},
     "div": operator.truediv,
-    "sqrt": math.sqrt,
-    "where": lambda condition, a, b: a if condition else b,
 }
 ON_TENSORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "neg", "abs", "sqrt")},
@@ -131,9 +130,7 @@ def _on_numbers(node: Node) -> Callable[..., Any]:
     if node.name == "cast":
         kind = np.dtype(node.dtype).type
         return lambda x: kind(x).item() if abs(x) < 3e38 else x
-    return {"maximum": lambda a, b: max(b, a), "minimum": lambda a, b: min(b, a)}.get(node.name) or ON_NUMBERS[
-        node.name
-    ]
+    return ON_NUMBERS[node.name]
 
 
 def _without_out(node: Node) -> Callable[..., Any]:
@@ -146,4 +143,6 @@ def _without_out(node: Node) -> Callable[..., Any]:
         return lambda x: x.to(dtype)
     if not node.args[0].varying:
         return lambda condition, a, b: (a if condition else b).clone()
-    return lambda condition, a, b: torch.where(condition, torch.as_tensor(a, dtype=dtype), b)
+    return lambda condition, a, b: torch.where(
+        condition, a if isinstance(a, Tensor) else condition.new_full((), a, dtype=dtype), b
+    )

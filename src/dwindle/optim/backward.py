@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dwindle.kernels import fingerprints
+from dwindle.kernels.queued import is_capturing
 from dwindle.optim import shards
 from dwindle.optim.plan import checked_layout
 
@@ -29,6 +30,8 @@ def refuse_misuse(optimizer: "Optimizer", loss: Tensor) -> None:
         raise ValueError("step_in_backward takes the loss: a tensor of one element that requires grad")
     if optimizer._config.max_grad_norm:
         raise RuntimeError(f"max_grad_norm needs every gradient before the first parameter moves{INSTEAD}")
+    if is_capturing():
+        raise RuntimeError(f"a CUDA graph cannot capture step_in_backward{INSTEAD}")
     if shards.process_count():
         raise RuntimeError(f"under torch.distributed, DDP or FSDP averages each gradient after it arrives{INSTEAD}")
     factors = []

@@ -149,12 +149,15 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """Under `max_grad_norm`, the norm of the last step's gradients before clipping."""
-        squares = self._ready().squares
+        stepper = self._ready()
+        stepper.report_late_skip()
+        squares = stepper.squares
         if squares is None:
             return None
         double = any(p.dtype in (torch.float64, torch.complex128) for g in self.param_groups for p in g["params"][:1])
         norm = squares.sqrt() if isinstance(squares, Tensor) else math.sqrt(squares)
-        return torch.as_tensor(norm, dtype=torch.float64 if double else torch.float32)
+        device = norm.device if isinstance(norm, Tensor) else "cpu"
+        return torch.as_tensor(norm, dtype=torch.float64 if double else torch.float32, device=device)
 
     def describe(self) -> description.Description:
         """For each group: its size, the rate and shrink of the next step, and its decay in every unit."""
@@ -165,7 +168,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch._disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of ours or of torch's, in any storage format. After an error nothing has changed."""
+        """Load a checkpoint of ours or of torch's, in any storage format. If it is refused, nothing has changed."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected the dict that state_dict() returned, not {type(state_dict).__name__}")
         state_dict = dict(state_dict)

@@ -130,6 +130,15 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
         counts = (s["step"] for key in saved["params"] if isinstance(s := state.get(key), Mapping) and "step" in s)
         counted = max((checks.number("a step count of the checkpoint", count) for count in counts), default=0)
         taken["clock"] = checks.whole("the checkpoint's clock", taken.get("clock", counted))
+        if (
+            "clock" not in saved
+            and not counted
+            and any(state.get(key) for key in saved["params"])
+            and not optimizer._rule(ours).tallies
+        ):
+            notes.append(
+                f"group {index}: the checkpoint counts no steps, so the schedule starts at 0. Set group['clock']."
+            )
         if "clock" not in saved and "initial_lr" in saved:
             _unschedule(optimizer, taken, f"group {index}: ", notes)
 
@@ -145,6 +154,9 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
     merged = ours | {key: None for key in ("decay_steps",) if key in ours} | taken
     for key in ("weight_decay", "base_lr", "decay_steps"):
         checks.number(f"group {index} of the checkpoint: {key}", merged.get(key) or 0)
+    if "base_lr" in ours and "base_lr" not in saved:  # torch keeps no α. A far higher rate shows that ours is not it.
+        lr = checks.number(f"group {index} of the checkpoint: lr", merged["lr"])
+        merged["base_lr"] = lr if lr > groups.WELL_ABOVE_ONE * ours["base_lr"] else ours["base_lr"]
     cycle = optimizer._config.cycle(merged.get("clock") or 0)
     steps = cycle[1] - cycle[0] if cycle else None
     before, after = (_strength(group, "base_lr" in ours, steps) for group in (ours, merged))

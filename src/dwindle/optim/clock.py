@@ -54,7 +54,8 @@ class Clock:
         else:
             if self.tensor is None or clock is not self.tensor:
                 self.count = now(groups)
-                self.tensor = torch.full((), self.count, dtype=torch.float64, device=device)
+                with torch.inference_mode(False):
+                    self.tensor = torch.full((), self.count, dtype=torch.float64, device=device)
             eta, length = self._device_pace(self.tensor)
             if is_capturing():
                 keep_for_replay(self.tensor)

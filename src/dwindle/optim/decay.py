@@ -52,6 +52,10 @@ def amount(decay: Decay, alpha: float, steps: int | None, where: str) -> Any:
     keyword, value = decay
     if keyword == "weight_decay":
         return float(value) if isinstance(value, Default) else value
+    if isinstance(value, bool):
+        raise TypeError(
+            f"{where}{keyword} is {value}, but here it is an amount of decay: give a number, or rename the key"
+        )
     if keyword == "timescale":
         value = math.inf if value == math.inf else checks.positive(where + keyword, value)
     else:
@@ -63,7 +67,12 @@ def amount(decay: Decay, alpha: float, steps: int | None, where: str) -> Any:
         raise ValueError(
             f"{where}normalized_decay needs the length of the run: give total_steps= or a cosine schedule="
         )
-    return units.from_paper(units.to_paper(value, units.KEYWORDS[keyword], steps=steps), "torch", lr=alpha)
+    shrink = units.to_paper(value, units.KEYWORDS[keyword], steps=steps)
+    if shrink > 1:
+        raise ValueError(
+            f"{where}{keyword}={value:g} would take {shrink:g} times each weight away in one step: check its unit"
+        )
+    return units.from_paper(shrink, "torch", lr=alpha)
 
 
 def keys_for(

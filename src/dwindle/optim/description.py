@@ -48,7 +48,9 @@ def describe(optimizer: "Optimizer") -> Description:
             s.lr, s.correction = 1.0, 0.0
             row["weight_decay"] = units.at_step(NUMBERS, s, 1.0, length, decoupled)[1]
             paper = units.to_paper(row["weight_decay"], "torch", lr=alpha)
-            for keyword in ("decay", "timescale", "normalized_decay")[: 3 if steps else 2] if alpha else ():
-                row[keyword] = units.from_paper(paper, units.KEYWORDS[keyword], steps=steps)
+            if alpha:
+                row |= {"decay": paper, "timescale": units.from_paper(paper, "timescale")}
+            if alpha and steps:
+                row["normalized_decay"] = units.from_paper(paper, "normalized", steps=steps)
         rows.append(row)
     return rows

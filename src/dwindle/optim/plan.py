@@ -97,6 +97,8 @@ class Plan:
             self.counts.append(storage.make_tally(float(bool(begun)), layout))
         if not storage.is_ready(param, old, layout):
             new, held = storage.made_ready(param, old, layout, group), state[param]
+            if not storage.is_ready(param, new, layout):  # A kernel trusts the layout of whatever is planned.
+                raise RuntimeError(f"cannot make state that lies beside a {type(param).__name__} on {param.device}")
             held.clear()
             held.update(new)
 

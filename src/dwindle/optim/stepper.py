@@ -54,8 +54,12 @@ class Stepper:
                 self.move(plan, tensors, moving)
             else:
                 self._move_on_schedule(optimizer.param_groups, plan, tensors, moving, squares)
-            if isinstance(squares, Tensor) and has_skipped(plan.device):
-                warnings.warn(SKIPPED, stacklevel=2)
+            if squares is not None:
+                self.report_late_skip()
+
+    def report_late_skip(self) -> None:
+        if has_skipped(self.reader.settings):
+            warnings.warn(SKIPPED, stacklevel=2)
 
     def _move_on_schedule(
         self, groups: list[Group], plan: Plan, tensors: list[Any], moving: list[Tensor], squares: Any
@@ -65,9 +69,9 @@ class Stepper:
         # Distributed Checkpoint takes such a step to make the state appear.
         idle = self.reader.all_rates_are_zero() and not is_capturing()
         idle = idle and not (plan.squares(tensors) if squares is None else squares)
-        self.move(plan, tensors, moving)
         if not idle:
             self.clock.advance(groups, squares < math.inf if isinstance(squares, Tensor) else True)
+        self.move(plan, tensors, moving)
 
     def _check_capture(self, plan: Plan) -> None:
         if not plan.queued:
@@ -99,8 +103,16 @@ class Stepper:
 
     def move(self, plan: Plan, tensors: list[Any], moving: list[Tensor]) -> None:
         increment_version(moving)  # Autograd cannot see a write through a pointer.
-        for kernel in plan.kernels:
-            kernel.step(tensors)
+        waiting = iter(plan.kernels)
+        try:
+            for kernel in waiting:
+                kernel.step(tensors)
+        except (
+            KeyboardInterrupt
+        ):  # It arrives as a fused kernel returns. A checkpoint saved now must be of a whole step.
+            for kernel in waiting:
+                kernel.step(tensors)
+            raise
 
     def _norm(self, plan: Plan, tensors: list[Any], groups: list[Group]) -> Any:
         """The squared norm: a tensor if the kernels can act on it without the host."""

@@ -14,7 +14,7 @@ from dwindle.formats import CODES, FLOATS, HALFWAY, Format, Weights
 from dwindle.kernels import choice
 from dwindle.kernels.element import BITS, Method, Variant
 from dwindle.kernels.fingerprints import PLAIN, is_backed
-from dwindle.kernels.tensor import TORCH, SerialKernel, TensorKernel, load, pieces, unload
+from dwindle.kernels.tensor import TORCH, SerialKernel, TensorKernel, load, memory_order, pieces, unload
 from dwindle.optim import shards
 
 EXTRA = "weight_extra"
@@ -54,7 +54,7 @@ def _layout(
     device: torch.device,
     kernel: Any,
     default: torch.dtype,
-    _: Any,
+    forced: str | None,
 ) -> Layout:
     narrow = BITS[REAL[dtype]] == 16
     moments = "bfloat16" if narrow else REAL[dtype]
@@ -73,15 +73,13 @@ def _layout(
     arrays |= {key + f.suffix: dtype if dtype.is_complex else getattr(torch, f.dtype) for key, f in slots.items()}
     # torch's SGD counts no steps, but stochastic rounding and a skipped first step both need the count.
     tallies = ({"step": 0.0} if variant.stochastic or method.clipped else {}) | method.rule.tallies
-    kernel = kernel or choice.kernel_for(variant, device)
+    kernel = kernel or choice.kernel_for(variant, device, forced)
     return Layout(variant, kernel, arrays, tallies, device if kernel.queued else CPU)
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill one run of memory, in any order."""
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).is_contiguous()
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
 def check_readable(tensor: Tensor, name: str) -> None:
