@@ -19,7 +19,7 @@ def forced() -> str | None:
 
 
 def kernel_for(variant: Variant, device: torch.device, name: str | None) -> Any:
-    """The class of kernel for dense tensors, given the `forced` name. A fused kernel's compiler loads only when it is needed."""
+    """The class of kernel for dense tensors, given the `forced` name. A compiler loads only if it is needed."""
     if name == "triton" or (name is None and device.type == "cuda"):
         from dwindle.kernels import trial
 
