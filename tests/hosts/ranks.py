@@ -15,7 +15,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-PRELOAD = ["torch._dynamo", "numba", "pytest", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
+PRELOAD = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
+    "numba.np.arraymath",
+    "dwindle.optim.adam",
+    "dwindle.kernels.cpu",
+]
 SECONDS = 120
 _shared = {}
 

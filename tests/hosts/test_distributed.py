@@ -1,7 +1,9 @@
 """torch's distributed engines. The reference is torch's own optimizer in one process, on the whole batch."""
 
+import copy
 import io
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -86,8 +88,8 @@ def reference(steps=STEPS, clip=None, schedule=None, weight_decay=0.5):
 def assert_equal_on_all_ranks(tensor):
     copies = [None] * dist.get_world_size()
     dist.all_gather_object(copies, tensor)
-    for copy in copies:
-        assert_same(copy, tensor)
+    for other in copies:
+        assert_same(other, tensor)
 
 
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module .* returned a view tensor")
@@ -165,6 +167,17 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(engine):
         optimizer.step()
     assert_same(weights(model), before)
     assert optimizer.param_groups[0]["clock"] == 0
+
+
+@on_ranks(2)
+def test_state_stays_beside_a_parameter_that_is_off_its_meshs_device():
+    mesh = copy.copy(init_device_mesh("cpu", (2,)))
+    param = nn.Parameter(DTensor.from_local(torch.ones(3), mesh, [Shard(0)]))
+    param.grad = DTensor.from_local(torch.ones(3), mesh, [Shard(0)])
+    optimizer = dwindle.AdamW([param])
+    with mock.patch.object(mesh, "_device_type", "meta"):  # As when FSDP2 offloads from a GPU.
+        optimizer.step()
+    assert_near(optimizer.state[param]["exp_avg"].to_local(), torch.full((3,), 0.1))
 
 
 @on_ranks(2)

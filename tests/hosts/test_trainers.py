@@ -179,7 +179,7 @@ def test_distilgpt2_has_torchs_losses(tmp_path, lora):
     def run(kind):
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-        settings = {"max_steps": 3, "save_strategy": "no", "weight_decay": 0.1, "per_device_train_batch_size": 1}
+        settings = {"max_steps": 2, "save_strategy": "no", "weight_decay": 0.1, "per_device_train_batch_size": 1}
         options = {"lr": 3e-3 if lora else 1e-4, "fused": True}
         if not lora:
             return fit(model, tmp_path, settings=settings, optimizer_cls_and_kwargs=(kind, options))

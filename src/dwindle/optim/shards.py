@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from dwindle.kernels.fingerprints import PLAIN
-from dwindle.optim.clock import is_capturing
+from dwindle.kernels.queued import is_capturing
 
 Spread = tuple[Any, ...]  # The process groups over which a tensor is cut up.
 PATIENCE = 8  # Steps for which a rank looks for its neighbour's first norm.
@@ -52,7 +52,9 @@ def spread_like(param: Any, part: Tensor) -> Tensor:
         return part
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+    # `DTensor.from_local` would move the part of an offloaded parameter to the mesh's device.
+    spec = param._spec.shallow_copy_with_tensor_meta(param._spec.tensor_meta._replace(dtype=part.dtype))
+    return DTensor(part, spec, requires_grad=False)
 
 
 def sendable(value: Any) -> Any:
@@ -89,8 +91,11 @@ def total(value: float | Tensor, spread: Spread, device: torch.device) -> float 
         return value
     result = torch.as_tensor(value, dtype=torch.float64, device=device).clone()
     for group in spread:
+        # The group chooses the device: an idle rank, or one whose parameters are offloaded, must match the others.
+        kind = dist.distributed_c10d._get_object_coll_device(group)
+        result = result.to(device if device.type == kind else kind)
         dist.all_reduce(result, group=group)
-    return result
+    return result.to(device)
 
 
 def process_count() -> int:
