@@ -32,7 +32,6 @@ NETWORKS = {
     "convnet": ({"network": "convnet", "image_size": 16}, 16),
     "8-2x16d": ({"depth": 8, "width": 16}, 4),
     "26-2x32d": ({"depth": 26, "width": 32}, 1),
-    "26-2x64d": ({"depth": 26, "width": 64}, 1),
 }
 
 
@@ -93,21 +92,16 @@ def loop(args: argparse.Namespace) -> Iterator[dict[str, object]]:
 
 
 def grid(args: argparse.Namespace) -> Iterator[dict[str, object]]:
-    """The whole command, its start and its report included."""
-    seconds: dict[int, list[float]] = {1: [], 2: []}
-    for _, workers in itertools.product(range(args.rounds), seconds):
+    """The whole command with its start and its report, and the pace from its first finished run to its last."""
+    for _, workers in itertools.product(range(args.rounds), args.workers):
         with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-m", "dwindle", "study", args.study, f"--workers={workers}", f"--out={out}"]
+            command = [sys.executable, "-m", "dwindle", "study", args.study, f"--workers={workers}"]
             began = time.perf_counter()
-            subprocess.run(command, check=True, stdout=sys.stderr)
-            seconds[workers].append(time.perf_counter() - began)
-    one, two = map(statistics.median, seconds.values())
-    yield {
-        "study": Path(args.study).stem,
-        "one_core": round(one, 1),
-        "two_cores": round(two, 1),
-        "faster": round(one / two, 2),
-    }
+            subprocess.run([*command, f"--out={out}"], check=True, stdout=sys.stderr)
+            seconds = time.perf_counter() - began
+            ends = sorted(path.stat().st_mtime for path in Path(out).glob("runs/*/result.json"))
+        pace = (ends[-1] - ends[workers - 1]) / (len(ends) - workers)
+        yield {"workers": workers, "runs": len(ends), "seconds": round(seconds, 1), "seconds_a_run": round(pace, 3)}
 
 
 def main() -> None:
@@ -120,6 +114,7 @@ def main() -> None:
     command.set_defaults(measure=loop)
     command = commands.add_parser("grid", help="seconds for a study")
     command.add_argument("study", nargs="?", default="digits")
+    command.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     command.add_argument("--rounds", type=int, default=1)
     command.set_defaults(measure=grid)
     args = parser.parse_args()

@@ -62,6 +62,7 @@ def heatmaps(findings: list[Finding]) -> Figure:
     width = min(10, max(3.8, 1.3 + 0.42 * max(len(finding.amounts) for finding in findings)))
     height = min(8, 1.2 + 0.42 * max(len(finding.rates) for finding in findings))
     figure = Figure((columns * width + 0.8, rows * height), layout="constrained")
+    figure.get_layout_engine().set(wspace=0.06, hspace=0.08)  # type: ignore[union-attr, call-arg]
     errors = [100 * cell.mean("test_error") for finding in findings for cell in finding.learners()] or [
         0,
         100,
