@@ -1,0 +1,97 @@
+"""Applies a rule to every array of a tree, as an optax transformation."""
+
+import math
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dwindle import formats, rules
+from dwindle.ops import Ops, Value
+from dwindle.optax.pace import Pace
+from dwindle.optax.tracing import JAX
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+class State(NamedTuple):
+    count: jax.Array  # Of the steps taken.
+    base_lr: jax.Array  # The rate at `init`, which is α if `inject_hyperparams` changes the rate later.
+    moments: dict[str, Any]  # Trees like the parameters, under the names that torch uses.
+
+
+def transformation(
+    op: Ops, rule: rules.Rule, numbers: dict[str, Value], pace: Pace, mask: Any, first_dtype: Any
+) -> Transformation:
+    if first_dtype is not None and jnp.dtype(first_dtype).name not in formats.FLOATS:
+        raise ValueError(f"a moment cannot be {jnp.dtype(first_dtype)}: use one of {', '.join(formats.FLOATS)}")
+
+    def init(params: Any) -> State:
+        dtypes = dict(zip(rule.slots, (first_dtype, None), strict=False))
+        moments = {slot: jax.tree.map(partial(_moment, dtype), params) for slot, dtype in dtypes.items()}
+        return State(jnp.zeros((), jnp.int32), pace.first_rate(), moments)
+
+    def update(grads: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
+        if params is None:
+            raise ValueError("weight decay needs the weights: call update(grads, state, params)")
+        count = optax.safe_increment(state.count)
+        lr, amount = pace.at(state.count, state.base_lr)
+        settings = {**numbers, "lr": lr, "decay": amount, "step": count.astype(float)}
+        s = SimpleNamespace(**settings, decoupled=pace.decoupled, cautious=pace.cautious)
+
+        def step(place: int, g: Value, theta: Value, decays: Value, *stored: Value) -> tuple[Value, ...]:
+            if g is None:
+                return None, *stored
+            dtype, noise = jnp.promote_types(jnp.result_type(theta), jnp.float32), _Noise(count, place, jnp.shape(g))
+            moments = {slot: x.astype(dtype) for slot, x in zip(rule.slots, stored, strict=True)}
+            # An infinite weight, as in an attention mask, stays infinite: its decay must not be ∞ − ∞ or 0·∞.
+            wide = jnp.asarray(theta, dtype)
+            finite = jnp.where(jnp.isinf(wide), 0, wide)
+            change = -rules.descent(op, rule, jnp.where(decays, finite, 0), jnp.asarray(g, dtype), moments, s)
+            change = change.astype(dtype)
+            if jnp.result_type(theta) in (jnp.bfloat16, jnp.float16):
+                # `apply_updates` rounds to the nearest, which loses small steps, so land on a 16-bit number.
+                change = noise.round(finite + change, theta.dtype, 1).astype(dtype) - finite
+            return change, *(noise.round(moments[slot], stored[i].dtype, i) for i, slot in enumerate(rule.slots))
+
+        leaves, tree = jax.tree.flatten(grads, is_leaf=lambda g: g is None)
+        beside = (params, _spread(mask, params), *(state.moments[slot] for slot in rule.slots))
+        rows = list(map(step, range(len(leaves)), leaves, *map(tree.flatten_up_to, beside)))
+        changes, *new = (tree.unflatten(row[i] for row in rows) for i in range(1 + len(rule.slots)))
+        return changes, State(count, state.base_lr, dict(zip(rule.slots, new, strict=True)))
+
+    return Transformation(init, update)
+
+
+def _moment(dtype: Any, param: Value) -> jax.Array:
+    if jnp.iscomplexobj(param):
+        raise TypeError("a parameter is complex: keep its real and imaginary parts as two real arrays")
+    own = jnp.result_type(param)
+    default = jnp.bfloat16 if own in (jnp.bfloat16, jnp.float16) else jnp.promote_types(own, jnp.float32)
+    return jnp.zeros_like(param, default if dtype is None else dtype)
+
+
+def _spread(mask: Any, params: Any) -> Any:
+    """A flag for each parameter, from a prefix of their tree or a function that returns one."""
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):  # An Equinox tree of flags is callable too.
+        mask = mask(params)
+    return jax.tree.map(lambda flag, part: jax.tree.map(lambda _: flag, part), True if mask is None else mask, params)
+
+
+class _Noise(NamedTuple):
+    """What seeds the stochastic rounding of one parameter in one step."""
+
+    count: Value
+    place: int
+    shape: tuple[int, ...]
+
+    def round(self, x: Value, dtype: Any, stream: int) -> Value:
+        if dtype.itemsize >= 4:
+            return x.astype(dtype)
+        index = jnp.arange(math.prod(self.shape), dtype=jnp.int32).reshape(self.shape)
+        noise = formats.noise(formats.noise_key(self.count, jnp.int32(self.place)), index)[stream]
+        code = formats.FLOATS[dtype.name].encode(JAX, x.astype(jnp.float32), noise)
+        return jax.lax.bitcast_convert_type((code >> 16).astype(jnp.int16), dtype)
