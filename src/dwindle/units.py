@@ -13,6 +13,7 @@ from typing import Any
 
 from dwindle.ops import Ops, Value
 
+WELL_ABOVE_ONE = 1.5  # An η at which the base rate was probably not the peak rate.
 UNITS = ("torch", "paper", "normalized", "timescale")
 
 # The optimizers' keyword for each unit.

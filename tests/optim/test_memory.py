@@ -462,6 +462,8 @@ def test_the_python_reader_finds_the_same_damage(damage, monkeypatch):
 
 def mostly_mirrored(count, tail):
     """Zeros in bfloat16 that need little memory: before the last `tail`, the same few pages appear again and again."""
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("this Python cannot map a page twice")
     window, map_fixed = 2**22, 0x10
     region, pages = mmap.mmap(-1, 2 * (count + tail)), os.memfd_create("window")
     os.ftruncate(pages, window)

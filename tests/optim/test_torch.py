@@ -144,6 +144,8 @@ def test_a_parameter_listed_twice_is_stepped_twice(case):
 
 @each("case", IN_TORCH)
 def test_a_group_added_later_agrees(case):
+    if case.name == "Adagrad" and torch.__version__ < "2.13":
+        pytest.skip("older versions of torch's Adagrad fail on a later group")
     runs = []
     for cls in (getattr(dwindle, case.name), case.in_torch):
         optimizer = train(cls(weights(torch.float64), **case.keywords()), 2)

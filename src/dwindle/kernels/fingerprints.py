@@ -30,7 +30,7 @@ def is_backed(tensor: Tensor) -> bool:
     if not count or not (tensor.is_cpu or tensor.is_cuda):
         return True
     needed = (tensor.storage_offset() + count) * tensor.itemsize
-    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0  # type: ignore[return-value]
+    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
 
 def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:

@@ -12,7 +12,7 @@ from dwindle.optim.base import Optimizer
 from dwindle.optim.options import NO_DECAY, CommonOptions, Default, Options, with_restarts
 
 Betas = tuple[float | Tensor, float | Tensor]
-TORCH_DECAY = Default(1e-2)
+TORCH_DECAY = Default.TORCH
 
 
 class _AdamRule(Optimizer):

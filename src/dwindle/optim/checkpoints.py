@@ -15,6 +15,8 @@ from dwindle.optim import clock, decay, groups, shards, storage
 from dwindle.optim.groups import Group
 from dwindle.optim.options import WHOLE_OPTIMIZER
 from dwindle.optim.stepper import members_of
+from dwindle.optim.tensor_checks import check_state
+from dwindle.units import WELL_ABOVE_ONE
 
 if TYPE_CHECKING:
     from dwindle.optim.base import Optimizer
@@ -58,7 +60,7 @@ def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:
             layout = storage.layout_of(param, member.method, member.name)
             _check_complete(state, layout, member.name)
             state = storage.narrowed(state)
-            storage.check_state(param, state, layout, f"{member.name} in the checkpoint")
+            check_state(param, state, layout, f"{member.name} in the checkpoint")
             work.append((param, state, layout, member.group))
     if notes:
         warnings.warn(notes[0] + (f" ({len(notes) - 1} more groups differ too.)" if notes[1:] else ""), stacklevel=2)
@@ -156,7 +158,7 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
         checks.number(f"group {index} of the checkpoint: {key}", merged.get(key) or 0)
     if "base_lr" in ours and "base_lr" not in saved:  # torch keeps no α. A far higher rate shows that ours is not it.
         lr = checks.number(f"group {index} of the checkpoint: lr", merged["lr"])
-        merged["base_lr"] = lr if lr > groups.WELL_ABOVE_ONE * ours["base_lr"] else ours["base_lr"]
+        merged["base_lr"] = lr if lr > WELL_ABOVE_ONE * ours["base_lr"] else ours["base_lr"]
     cycle = optimizer._config.cycle(merged.get("clock") or 0)
     steps = cycle[1] - cycle[0] if cycle else None
     before, after = (_strength(group, "base_lr" in ours, steps) for group in (ours, merged))

@@ -9,9 +9,10 @@ from dwindle import checks
 from dwindle.kernels.queued import is_capturing, keep_for_replay
 from dwindle.kernels.table import CYCLE_STEPS, ETA
 from dwindle.kernels.tensor import TORCH
-from dwindle.optim.groups import WELL_ABOVE_ONE, Group, GroupReader
+from dwindle.optim.groups import Group, GroupReader
 from dwindle.optim.options import Config
 from dwindle.schedules import Schedule
+from dwindle.units import WELL_ABOVE_ONE
 
 
 def now(groups: list[Group]) -> int:

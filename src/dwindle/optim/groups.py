@@ -16,6 +16,7 @@ from dwindle.kernels.table import Settings
 from dwindle.optim import decay
 from dwindle.optim.options import WHOLE_OPTIMIZER
 from dwindle.rules import Slot
+from dwindle.units import WELL_ABOVE_ONE
 
 if TYPE_CHECKING:
     from dwindle.optim.base import Optimizer
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 Group = dict[str, Any]
 STORAGE = {"moments": formats.MOMENTS, "weight_bits": formats.WEIGHT_BITS}
 SWITCHES = ("amsgrad", "nesterov", "centered", "maximize", "decoupled_weight_decay", *decay.FLAGS)
-WELL_ABOVE_ONE = 1.5
 NO_RATE = (math.inf, 0.0)  # Bounds that no rate is within.
 ROUNDED_ZERO = -1e-12  # A scheduler that works from its last rate can end just below zero.
 

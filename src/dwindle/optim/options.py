@@ -23,7 +23,7 @@ class Default(float, Enum):
     PAPER = 0.025
 
 
-NO_DECAY = Default(0)
+NO_DECAY = Default.UNSET
 
 
 class CommonOptions(TypedDict, total=False):
@@ -110,5 +110,5 @@ def with_restarts(options: Mapping[str, Any], *cycles: Any) -> dict[str, Any]:
     """The options of AdamW or SGDW that make it AdamWR or SGDWR."""
     if "schedule" in options:
         raise TypeError("this class makes its own schedule from first_cycle=: for another, use AdamW or SGDW")
-    default = {"normalized_decay": Default(0.025)} if options.get("normalized_decay") is None else {}
+    default = {"normalized_decay": Default.PAPER} if options.get("normalized_decay") is None else {}
     return {**options, **default, "schedule": restarts(*cycles)}

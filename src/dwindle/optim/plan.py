@@ -21,8 +21,10 @@ from dwindle.kernels.table import ABSENT, Entry, Kernel, Settings
 from dwindle.kernels.tensor import SerialKernel
 from dwindle.optim import shards, storage
 from dwindle.optim.storage import Layout
+from dwindle.optim.tensor_checks import check_grad, check_param, check_state
 
 NO_STATE: dict[str, Any] = {}
+
 grad_of = attrgetter("grad")
 
 
@@ -39,21 +41,12 @@ class Member(NamedTuple):
 def checked_layout(param: Tensor, member: Member, state: Any) -> Layout:
     """Raises whatever would stop this parameter's step, and changes nothing."""
     layout = storage.layout_of(param, member.method, member.name)
-    storage.check_param(param, member.name)
+    check_param(param, member.name)
     shards.check_gatherable(param, layout.arrays.values(), member.name)
-    storage.check_state(param, state.get(param, NO_STATE), layout, member.name)
+    check_state(param, state.get(param, NO_STATE), layout, member.name)
     if param.grad is not None:
-        _check_grad(param, param.grad, member.name)
+        check_grad(param, param.grad, member.name)
     return layout
-
-
-def _check_grad(param: Tensor, grad: Tensor, name: str) -> None:
-    if grad.shape != param.shape or grad.device != param.device:
-        raise RuntimeError(
-            f"{name} has shape {tuple(param.shape)} on {param.device}, and its gradient has {tuple(grad.shape)} "
-            f"on {grad.device}: clear the gradient and compute it again"
-        )
-    storage.check_readable(shards.local(grad), f"the gradient of {name}")
 
 
 class Plan:
@@ -172,7 +165,7 @@ class Plan:
         for i in odd:
             if grads[i].dtype != self.grad_dtypes.get(i):
                 return None
-            _check_grad(params[i], grads[i], self.names[i])
+            check_grad(params[i], grads[i], self.names[i])
             tensors[self.grads_at + i] = _conformed(tensors[self.grads_at + i], tensors[i])
         if odd:
             self.read(tensors)

@@ -10,9 +10,9 @@ from torch.autograd.graph import increment_version
 
 from dwindle.kernels.queued import has_skipped, is_capturing
 from dwindle.kernels.table import CYCLE_STEPS, ETA, GRAD_SQUARES, MAX_GRAD_NORM
-from dwindle.optim import shards
 from dwindle.optim.clock import Clock
 from dwindle.optim.groups import Group, GroupReader
+from dwindle.optim.norm_scope import NormScope
 from dwindle.optim.plan import Member, Plan
 from dwindle.schedules import Schedule
 
@@ -33,7 +33,7 @@ class Stepper:
         self.members: list[Member] = []
         self.plans: dict[int | None, Plan] = {}  # Of all the parameters, and of single ones by their place.
         self.squares: float | Tensor | None = None
-        self.scope = shards.NormScope(self.config.norm_group)
+        self.scope = NormScope(self.config.norm_group)
 
     def step(self, optimizer: "Optimizer") -> None:
         with self.lock:

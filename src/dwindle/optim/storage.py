@@ -18,8 +18,11 @@ from dwindle.kernels.tensor import TORCH, SerialKernel, TensorKernel, load, memo
 from dwindle.optim import shards
 
 EXTRA = "weight_extra"
+
 CODE = formats.Unsigned16.suffix
+
 CPU = torch.device("cpu")
+
 REAL = {getattr(torch, name): name for name in FLOATS} | {torch.complex64: "float32", torch.complex128: "float64"}
 
 
@@ -82,60 +85,6 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.permute(memory_order(tensor)).is_contiguous()
 
 
-def check_readable(tensor: Tensor, name: str) -> None:
-    if type(tensor) in PLAIN and tensor.layout == torch.strided and not is_backed(tensor):
-        raise RuntimeError(f"{name} has lost its memory (its storage was freed or shrunk): restore it before the step")
-
-
-def check_param(param: Tensor, name: str) -> None:
-    part = shards.local(param)
-    check_readable(part, name)
-    if not is_dense(part) and any(n > 1 and not stride for n, stride in zip(part.shape, part.stride(), strict=True)):
-        raise RuntimeError(f"{name} is an expanded view, whose elements share memory: clone() it")
-    if part.is_conj() or part.is_neg():
-        raise RuntimeError(f"{name} is a lazily conjugated or negated view: clone() it")
-    if shards.is_partial(param):
-        raise RuntimeError(f"{name} is a Partial DTensor: redistribute it to Shard or Replicate")
-
-
-def check_state(param: Tensor, state: Mapping[str, Any], layout: Layout, name: str) -> None:
-    if not state:
-        return
-    slots = layout.variant.method.rule.slots
-    for key, value in state.items():
-        if key in ("step", *layout.tallies):
-            if not isinstance(value, int | float | Tensor) or (isinstance(value, Tensor) and value.numel() != 1):
-                raise ValueError(f"the {key} of {name} must be one number, not {value!r}")
-            check_readable(value, f"the {key} of {name}")  # type: ignore[arg-type]
-        elif value is not None and isinstance(key, str) and (key == EXTRA or key.removesuffix(CODE) in slots):
-            _check_array(param, value, key, f"the {key} of {name}")
-    stored = [_format(key, t) for slot in slots for key, t in _find(state, slot)]
-    for slot, kind in slots.items():
-        if any(
-            key != slot and _format(key, t) != formats.moment_format(kind, "compact") for key, t in _find(state, slot)
-        ):
-            raise ValueError(f"the {slot}{CODE} of {name} has the wrong dtype: do not cast an optimizer's state")
-    if formats.Ratio8() in stored and stored[1:2] != [formats.Unsigned16()]:
-        raise ValueError(f"the state of {name} has a compact first moment without its second: restore both or clear it")
-
-
-def _check_array(param: Tensor, value: Any, key: str, name: str) -> None:
-    if not isinstance(value, Tensor):
-        raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
-    if value.shape != param.shape:
-        raise ValueError(
-            f"{name} has shape {tuple(value.shape)}, and the parameter has {tuple(param.shape)}: "
-            "use this model's state, in the same order, or clear this parameter's"
-        )
-    coded = key == EXTRA or key.endswith(CODE)
-    known = value.dtype in (torch.int8, torch.int16) if coded else value.dtype in REAL
-    if not known or value.is_complex() != param.is_complex() or value.layout != torch.strided:
-        raise ValueError(f"{name} is {value.dtype}, which it is never stored as: do not cast an optimizer's state")
-    if value.is_meta > param.is_meta or shards.is_distributed(value) > shards.is_distributed(param):
-        raise ValueError(f"{name} is a meta or distributed tensor, and the parameter is not: gather its values first")
-    check_readable(shards.local(value), name)
-
-
 def is_ready(param: Tensor, state: Mapping[str, Any], layout: Layout) -> bool:
     """Whether a kernel can take this state as it is."""
     arrays = all(_fits(param, state.get(key), dtype) for key, dtype in layout.arrays.items())
@@ -157,7 +106,7 @@ def made_ready(
     if not state and not rule.starts:  # The usual case, and zero is the same in every format.
         zeros = {key: shards.spread_like(param, torch.zeros_like(part, dtype=d)) for key, d in layout.arrays.items()}
         return {key: make_tally(start, layout) for key, start in layout.tallies.items()} | zeros
-    found = {slot: pair for slot in rule.slots for pair in _find(state, slot)}
+    found = {slot: pair for slot in rule.slots for pair in find(state, slot)}
     new: dict[str, Any] = {}
     for key in _tally_keys(state, layout):
         value = state.get(key, float(bool(found)) if key == "step" else layout.tallies.get(key))
@@ -180,7 +129,7 @@ def made_ready(
         new[key] = shards.spread_like(param, fresh)
     if convert:
         sources = [
-            (_format(*found[slot]), shards.local_like(param, found[slot][1]))
+            (format_of(*found[slot]), shards.local_like(param, found[slot][1]))
             if slot in found
             else _constant(part, group[rule.starts[slot]] if slot in rule.starts else 0.0)
             for slot in rule.slots
@@ -212,14 +161,14 @@ def recode(sources: list[tuple[Format, Tensor]], targets: list[tuple[Format, Ten
 
 
 def stored_moments(state: Mapping[str, Any], slots: Iterable[str]) -> dict[str, tuple[Format, Tensor]]:
-    return {slot: (_format(key, t), t) for slot in slots for key, t in _find(state, slot)}
+    return {slot: (format_of(key, t), t) for slot in slots for key, t in find(state, slot)}
 
 
-def _find(state: Mapping[str, Any], slot: str) -> list[tuple[str, Tensor]]:
+def find(state: Mapping[str, Any], slot: str) -> list[tuple[str, Tensor]]:
     return [(key, state[key]) for key in (slot, slot + CODE) if state.get(key) is not None][:1]
 
 
-def _format(key: str, tensor: Tensor) -> Format:
+def format_of(key: str, tensor: Tensor) -> Format:
     return CODES[str(tensor.dtype).removeprefix("torch.")] if key.endswith(CODE) else FLOATS[REAL[tensor.dtype]]
 
 
