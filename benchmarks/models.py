@@ -61,7 +61,7 @@ UNTUNED = {
 }
 TENFOLD = {
     "ViT x10": lambda: vit(896, 23),
-    "T5 x10": lambda: t5(1024, 19),
+    "T5 x5": lambda: t5(1024, 9),
     "ConvNeXt x10": lambda: convnext(232, (3, 3, 27, 3)),
     "embedding x10": lambda: [(1_000_000, 256)],
     "tiny x10": lambda: [(1 + i % 61,) for i in range(50_000)],

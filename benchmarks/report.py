@@ -21,16 +21,17 @@ HEADLINES = [
 
 
 def read():
-    """Milliseconds by (device, threads), then by (job, model), then by contender."""
+    """A rival's milliseconds and ours, by (device, threads), then by (job, model), then by rival."""
     times = defaultdict(lambda: defaultdict(dict))
     for row in csv.DictReader(RESULTS.read_text().splitlines()):
-        times[row["device"], int(row["threads"])][row["job"], row["model"]][row["contender"]] = float(row["ms"])
+        pair = float(row["rival_ms"]), float(row["dwindle_ms"])
+        times[row["device"], int(row["threads"])][row["job"], row["model"]][row["rival"]] = pair
     return times
 
 
 def ratio(times, rival):
-    others = [ms for name, ms in times.items() if name == rival or (rival == BEST and name.startswith("torch "))]
-    return min(others) / times["dwindle"] if others else None
+    chosen = [pair for name, pair in times.items() if name == rival or (rival == BEST and name.startswith("torch "))]
+    return min((theirs / ours for theirs, ours in chosen), default=None)
 
 
 def table(run, rows, models):
@@ -52,7 +53,9 @@ def main_rows():
 def section(device, threads, run):
     tuned, best = [*TUNED, "1B"], [(job, BEST) for job in JOBS]
     peers = [(job, name) for job, contenders in PEER_JOBS.items() for name in contenders if name != "dwindle"]
-    steps = ", ".join(f"{model} {run['AdamW', model]['dwindle']:.3g}" for model in tuned if ("AdamW", model) in run)
+    steps = ", ".join(
+        f"{model} {run['AdamW', model]['torch fused'][1]:.3g}" for model in tuned if ("AdamW", model) in run
+    )
     parts = [f"### {device}, {threads} thread{'s' * (threads > 1)}\n", table(run, list(main_rows()), tuned)]
     parts += [f"Our float32 `AdamW` step, in milliseconds: {steps}.\n"] if steps else []
     for (_, model), times in run.items():
@@ -61,7 +64,7 @@ def section(device, threads, run):
     for title, text in (
         ("Other libraries", table(run, peers, tuned)),
         ("Models that nothing was tuned to", table(run, best, UNTUNED)),
-        ("The same at ten times the size", table(run, best, TENFOLD)),
+        ("The same, larger", table(run, best, TENFOLD)),
     ):
         parts += [f"{title}:\n", text] if text else []
     return "\n".join(part for part in parts if part)
@@ -75,8 +78,8 @@ def fill(page, text):
 def plot(run, title):
     figure, axes = plt.subplots(1, len(TUNED), figsize=(10, 2.3), sharey=True, layout="constrained")
     for axis, model in zip(axes, TUNED, strict=True):
-        times = run["AdamW", model]
-        names = ["torch default", "torch fused", "dwindle"]
+        names, pairs = ["torch default", "torch fused", "dwindle"], run["AdamW", model]
+        times = {name: pair[0] for name, pair in pairs.items()} | {"dwindle": pairs["torch fused"][1]}
         bars = axis.barh(names, [times[name] for name in names], color=["#b8b8b8", "#8a8a8a", "#1f6fb2"])
         axis.bar_label(bars, fmt="%.3g ms", padding=3)
         axis.set(title=model, xticks=[], xlim=(0, 1.45 * max(times[name] for name in names)))

@@ -1,11 +1,12 @@
 """Times whole optimizer calls beside their peers, and writes the medians to results/step.csv.
 
-Contenders take turns, each on its own parameters and right after a matrix product, as in training.
+We and one rival take turns, each on its own parameters and right after a matrix product, as in training.
 """
 
 import argparse
 import csv
 import gc
+import math
 import random
 import statistics
 import sys
@@ -50,68 +51,72 @@ def routing(params):
     return route
 
 
-def bandwidth_calls(size, device):
-    a, b = torch.ones(size, device=device), torch.ones(size, device=device)
-    return {"copy": (lambda: b.copy_(a), 8), "scale": (a.neg_, 8), "add": (lambda: b.add_(a), 12)}
-
-
 def race(calls, device, seconds):
     """The median milliseconds of each (call, what to do before it)."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    work, times = torch.randn(192, 192, device=device), {name: [] for name in calls}
+    work, times = torch.randn(192, 192, device=device), [[] for _ in calls]
     deadline, rounds, order = time.perf_counter() + seconds, 0, random.Random(0)
     while rounds < 5 or time.perf_counter() < deadline:
-        for name, (call, before) in order.sample(list(calls.items()), len(calls)):  # One warms the caches for the next.
+        for i, (call, before) in order.sample(list(enumerate(calls)), len(calls)):  # One warms the caches for the next.
             before()
             work @ work
             wait()
             start = time.perf_counter()
             call()
             wait()
-            times[name].append(time.perf_counter() - start)
+            times[i].append(time.perf_counter() - start)
         rounds += 1
-    return {name: 1e3 * statistics.median(values) for name, values in times.items()}
+    return [1e3 * statistics.median(values) for values in times]
+
+
+def enter(contender, model, job, device):
+    """A contender's call, warmed up, and what to do before each."""
+    params = parameters(model, device)
+    made = contender(params)
+    call, before = made if isinstance(made, tuple) else (made, lambda: None)
+    call()
+    before()
+    call()
+    return call, routing(params) if model.startswith("experts") and job in ("AdamW", "clip") else before
 
 
 def measure(model, job, device, seconds):
+    """Each rival's milliseconds, and ours in the same race. More than two at once would share code unevenly."""
     gc.collect()
     torch.compiler.reset()  # Past a few compilations of one function, torch stops compiling it.
-    calls = {}
-    for name, contender in (JOBS | PEER_JOBS)[job].items():
-        params = parameters(model, device)
+    rivals, results = dict((JOBS | PEER_JOBS)[job]), {}
+    ours = enter(rivals.pop("dwindle"), model, job, device)
+    for name, contender in rivals.items():
+        if model in TENFOLD and name in ("torch default", "torch foreach"):
+            continue  # They take seconds there, and are never torch's best.
         try:
-            made = contender(params)
-            call, before = made if isinstance(made, tuple) else (made, lambda: None)
-            call()
-            before()
-            call()
+            results[name] = race([enter(contender, model, job, device), ours], device, seconds)
         except Exception as error:
-            if name == "dwindle":
-                raise
             print(f"left out {name}: {type(error).__name__}: {str(error)[:100]}", file=sys.stderr)
-            continue
-        routed = model.startswith("experts") and job in ("AdamW", "clip")
-        calls[name] = call, routing(params) if routed else before
-    loops = (
-        bandwidth_calls(sum(p.numel() for p in params), device) if job == "AdamW" and model in ("GPT-2", "1B") else {}
-    )
-    times = race(calls | {name: (call, lambda: None) for name, (call, _) in loops.items()}, device, seconds)
-    if loops:
-        times[BANDWIDTH] = min(times.pop(name) * 28 / moved for name, (_, moved) in loops.items())
-    return times
+    if job == "AdamW" and model in ("GPT-2", "1B"):
+        a, b = torch.ones(2, sum(math.prod(shape) for shape in MODELS[model]()), device=device)
+        loops = {lambda: b.copy_(a): 8, lambda: a.neg_(): 8, lambda: b.add_(a): 12}  # With their bytes an element.
+        *times, own = race([*((loop, lambda: None) for loop in loops), ours], device, seconds)
+        results[BANDWIDTH] = min(ms * 28 / moved for ms, moved in zip(times, loops.values(), strict=True)), own
+    return results
 
 
-def save(path, key, times):
+def save(path, key, results):
     """Replace one job's rows, and keep the rest."""
     rows = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
     named = dict(zip(KEY, map(str, key), strict=True))
     rows = [row for row in rows if any(row[column] != value for column, value in named.items())]
-    rows += [named | {"contender": name, "ms": f"{ms:.4g}"} for name, ms in times.items()]
+    for name, (theirs, ours) in results.items():
+        rows.append(named | {"rival": name, "rival_ms": f"{theirs:.4g}", "dwindle_ms": f"{ours:.4g}"})
     path.parent.mkdir(exist_ok=True)
     with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, [*KEY, "contender", "ms"], lineterminator="\n")
+        writer = csv.DictWriter(file, [*KEY, "rival", "rival_ms", "dwindle_ms"], lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
+
+
+def middle(pairs):
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[(len(pairs) - 1) // 2]
 
 
 def main():
@@ -119,7 +124,8 @@ def main():
     tuned = [*TUNED, "1B"] if gpu else list(TUNED)
     suites = {
         "main": (tuned, list(JOBS)),
-        "peers": (tuned[1:], list(PEER_JOBS)),
+        # On a CPU, torch takes minutes to compile its step for hundreds of tensors.
+        "peers": (tuned[1:], list(PEER_JOBS)) if gpu else (["LoRA", "GPT-2"], list(PEER_JOBS)[:-1]),
         "untuned": (list(UNTUNED), EVERYDAY),
         "tenfold": (list(TENFOLD), EVERYDAY[:3]),
     }
@@ -138,11 +144,10 @@ def main():
         for model in args.models or models:
             for job in args.jobs or jobs:
                 runs = [measure(model, job, "cuda" if gpu else "cpu", args.seconds) for _ in range(args.repeats)]
-                times = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
-                save(args.out, (hardware, args.threads, model, job), times)
-                ours = times.pop("dwindle")
-                others = ", ".join(f"{name} {ms / ours:.2f}x" for name, ms in times.items())
-                print(f"{model}, {job}: {ours:.4g} ms; {others}", flush=True)
+                results = {name: middle([run[name] for run in runs if name in run]) for name in runs[0]}
+                save(args.out, (hardware, args.threads, model, job), results)
+                ratios = (f"{theirs / ours:.2f}x {name} ({ours:.3g} ms)" for name, (theirs, ours) in results.items())
+                print(f"{model}, {job}: {', '.join(ratios)}", flush=True)
 
 
 if __name__ == "__main__":

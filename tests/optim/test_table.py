@@ -69,7 +69,7 @@ class ExactRoots(torch.overrides.TorchFunctionMode):
 
 @each("storage", STORAGES)
 def test_the_tensor_path_rounds_as_numba_does(storage, use_kernel):
-    shapes = [(40, 50), (7,), (300, 500), (33,)]  # Some are joined, and one is split.
+    shapes = [(40, 50), (7,), (600, 500), (33,)]  # Some are joined, and one is split.
     with ExactRoots():
         fused, plain = (
             train(ADAMW.build(weights(storage.dtype, use_kernel(name), shapes), **storage.settings), 2)

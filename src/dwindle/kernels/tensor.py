@@ -17,8 +17,9 @@ from dwindle.kernels.element import Variant
 from dwindle.kernels.table import ABSENT, Entry, Settings
 from dwindle.ops import NumberOps, Value
 
-CPU_PIECE = 1 << 17  # The temporaries stay in the cache.
+CPU_PIECE = 1 << 18  # The temporaries stay in the cache.
 DEVICE_PIECE = 1 << 22  # Each launch has enough to do.
+JOINED = 8  # Joining copies each element twice more, so a batch is this much smaller than a piece.
 INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
@@ -169,13 +170,13 @@ class TensorKernel:
 
     def _batches(self, entries: list[Entry], tensors: Sequence[Tensor]) -> Iterator[list[Piece]]:
         batch: list[Piece] = []
-        room = limit = piece_size(self.device)
+        room = limit = piece_size(self.device) // JOINED
         for entry in entries:
             start = 0
             for views in pieces([tensors[i] for i in (*entry.arrays, entry.grad)]):
                 piece, size = Piece(views, entry.place, start), views[0].numel()
                 start += size
-                if views[0].dim() != 1 or size > limit // 4:
+                if views[0].dim() != 1 or size > limit // 2:
                     yield [piece]
                     continue
                 if size > room:

@@ -30,6 +30,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "shr": torch.bitwise_right_shift,
     "maximum": lambda a, b, out=None: torch.clamp(b, min=a, out=out),
     "minimum": lambda a, b, out=None: torch.clamp(b, max=a, out=out),
+    "clamp": lambda low, high, x, out=None: torch.clamp(x, low, high, out=out),
     "add_scaled": lambda x, s, y, out=None: torch.add(x, y, alpha=s, out=out),
     "add_mul": lambda x, s, y, z, out=None: torch.addcmul(x, y, z, value=s, out=out),
     "add_div": lambda x, s, y, z, out=None: torch.addcdiv(x, y, z, value=s, out=out),
@@ -104,7 +105,7 @@ def _forms(arithmetic: graph.Graph, fuse: bool) -> dict[Node, tuple[str, Sequenc
     for node in reversed(arithmetic.nodes):
         if node in needed and node.args and _is_tensor(node):
             args = sorted(node.args, key=_is_tensor) if node.name in ("maximum", "minimum") else node.args
-            forms[node] = (fuse and node.name == "add" and _compound(node, uses)) or (node.name, args)
+            forms[node] = (fuse and node.name == "add" and _compound(node, uses)) or _clamp(node) or (node.name, args)
             needed.update(forms[node][1])
     return dict(reversed(forms.items()))
 
@@ -120,6 +121,13 @@ def _compound(total: Node, uses: Counter[Node]) -> tuple[str, Sequence[Node]] | 
         if term.name in ("mul", "div") and scaled(term.args[0]) and _is_tensor(term.args[1]):
             return f"add_{term.name}", (x, *term.args[0].args, term.args[1])
     return next((("add_scaled", (x, *term.args)) for x, term in orders if scaled(term)), None)
+
+
+def _clamp(node: Node) -> tuple[str, Sequence[Node]] | None:
+    if node.name != "maximum" or node.args[1].name != "minimum":
+        return None
+    low, high, x = node.args[0], *node.args[1].args
+    return None if _is_tensor(low) or _is_tensor(high) else ("clamp", (low, high, x))
 
 
 def _is_tensor(node: Node) -> bool:
