@@ -8,7 +8,6 @@ import argparse
 import csv
 import gc
 import multiprocessing
-import os
 import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -95,13 +94,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="; ".join(MODELS))
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), metavar="ARM", help="; ".join(ARMS))
-    parser.add_argument(
-        "--plain-malloc", action="store_true", help="let glibc keep freed blocks, as it does by default"
-    )
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "memory.csv")
     args = parser.parse_args()
-    if not args.plain_malloc:
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     multiprocessing.set_forkserver_preload([GPT2LMHeadModel.__module__])
     with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         rows = [row(model, arm, pool) for model in args.models for arm in args.arms]

@@ -24,7 +24,7 @@ from dwindle.study.network import ShakeShake
 from dwindle.study.settings import settle
 from dwindle.text import table
 
-REFERENCE = "torch float32"
+REFERENCE, WIDE_EMBEDDINGS = "torch float32", "bfloat16, embeddings at 24 bits"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 ARMS = {  # The dtype of the weights, that of the forward and backward pass, and dwindle's keywords or None for torch.
     REFERENCE: (F32, F32, None),
@@ -36,6 +36,7 @@ ARMS = {  # The dtype of the weights, that of the forward and backward pass, and
     "bfloat16, compact": (BF16, BF16, {"moments": "compact"}),
     "bfloat16, 24 bits": (BF16, BF16, {"weight_bits": 24}),
     "bfloat16, 32 bits": (BF16, BF16, {"weight_bits": 32}),
+    WIDE_EMBEDDINGS: (BF16, BF16, {}),
     "float16": (F16, F32, {}),  # Few CPUs multiply in float16. The gradients are still rounded to it.
 }
 
@@ -116,6 +117,15 @@ class Images:
 TASKS = {"distilgpt2": Text, "shake-shake": Images}
 
 
+def widen_embeddings(model, groups):
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for group in groups:
+        del group["param_names"]
+        for bits, wanted in (16, False), (24, True):
+            if params := [p for p in group["params"] if (p in tables) == wanted]:
+                yield group | {"params": params, "weight_bits": bits}
+
+
 def train(task, arm, seed, steps, lr):
     """The trained weights, in float32."""
     dtype, compute, keywords = ARMS[arm]
@@ -128,7 +138,10 @@ def train(task, arm, seed, steps, lr):
         return torch.func.functional_call(model, {n: p.to(compute) for n, p in model.named_parameters()}, inputs)
 
     make, extra = (torch.optim.AdamW, {"fused": True}) if keywords is None else (dwindle.AdamW, keywords)
-    optimizer = make(dwindle.param_groups(model), lr=lr, weight_decay=task.weight_decay, **extra)
+    groups = dwindle.param_groups(model)
+    if arm == WIDE_EMBEDDINGS:
+        groups = list(widen_embeddings(model, groups))
+    optimizer = make(groups, lr=lr, weight_decay=task.weight_decay, **extra)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, dwindle.cosine(steps, warmup=steps // 20))
     for _, (inputs, labels) in zip(range(steps), task.batches(seed), strict=False):
         scores = task.scores(forward(inputs.to(compute) if inputs.is_floating_point() else inputs))
@@ -163,7 +176,7 @@ def append(path, row):
 
 
 def summary(rows):
-    """Each arm's mean loss, its difference from float32 seed by seed, and whether it is in float32's range."""
+    """Each arm's mean loss, its difference from float32 seed by seed, and where it lies in float32's range."""
     runs = {arm: {row["seed"]: row for row in rows if row["arm"] == arm} for arm in ARMS}
     for arm, own in runs.items():
         seeds = [seed for seed in own if seed in runs[REFERENCE]]
@@ -171,19 +184,21 @@ def summary(rows):
             continue
         losses, reference = ([float(side[seed]["loss"]) for seed in seeds] for side in (own, runs[REFERENCE]))
         gaps = [a - b for a, b in zip(losses, reference, strict=True)]
+        loss = mean(losses)
         errors = [100 * float(own[seed]["error"]) for seed in seeds]
         yield {
             "arm": arm,
             "seeds": len(seeds),
-            "loss ± sd": f"{mean(losses):.4f} ± {stdev(losses):.4f}",
+            "loss ± sd": f"{loss:.4f} ± {stdev(losses):.4f}",
             "less float32's ± sd": f"{mean(gaps):+.4f} ± {stdev(gaps):.4f}",
             "error, % ± sd": f"{mean(errors):.2f} ± {stdev(errors):.2f}",
-            "in float32's range": "yes" if min(reference) <= mean(losses) <= max(reference) else "NO",
+            "float32's range": "above" if loss > max(reference) else "below" if loss < min(reference) else "within",
         }
 
 
 def run(name, args):
     task = TASKS[name](args)
+    arms = [arm for arm in args.arms if arm != WIDE_EMBEDDINGS or name == "distilgpt2"]
     steps, lr = args.steps or task.steps, args.lr or task.lr
     setup = {"task": name, "data": task.fingerprint, "steps": str(steps), "lr": str(lr)}
 
@@ -191,7 +206,7 @@ def run(name, args):
         return [row for row in read(args.out) if setup.items() <= row.items()]
 
     for seed in range(args.seeds):
-        for arm in args.arms:
+        for arm in arms:
             key = {"arm": arm, "seed": str(seed)}
             if not any(key.items() <= row.items() for row in finished()):
                 start = time.process_time()
