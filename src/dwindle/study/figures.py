@@ -43,7 +43,7 @@ def drawings(findings: list[Finding]) -> Iterator[Drawing]:
     caption = "Each optimizer at its best setting, averaged over seeds."
     yield Drawing("curves", "Learning curves", caption, learning_curves(findings))
     caption = (
-        "One point for each setting; the worst are off the chart. "
+        "One point for each setting; those that hardly learned are left out. "
         "At equal training loss, a lower point generalizes better."
     )
     yield Drawing("generalization", "Test error against training loss", caption, generalization(findings))
@@ -62,7 +62,6 @@ def heatmaps(findings: list[Finding]) -> Figure:
     width = min(10, max(3.8, 1.3 + 0.42 * max(len(finding.amounts) for finding in findings)))
     height = min(8, 1.2 + 0.42 * max(len(finding.rates) for finding in findings))
     figure = Figure((columns * width + 0.8, rows * height), layout="constrained")
-    figure.get_layout_engine().set(wspace=0.06, hspace=0.08)  # type: ignore[union-attr, call-arg]
     errors = [100 * cell.mean("test_error") for finding in findings for cell in finding.learners()] or [
         0,
         100,
@@ -113,15 +112,10 @@ def learning_curves(findings: list[Finding]) -> Figure:
 
 def generalization(findings: list[Finding]) -> Figure:
     figure, (axes,) = _chart(1)
-    errors = []
     for index, (finding, _) in enumerate(successes(findings)):
         points = [(cell.mean("train_loss"), 100 * cell.mean("test_error")) for cell in finding.learners()]
-        axes.plot(*zip(*points, strict=True), "os^Dv"[index % 5], alpha=0.75, markersize=5, **_style(index, finding))
-        errors.append([error for _, error in points])
-    low = min(map(min, errors))
-    high = max(float(np.quantile(np.concatenate(errors), 0.85)), *map(min, errors), low + 0.1)
-    axes.set(xlabel="training loss in the last epoch", ylabel=_error_name(findings), xscale="log")
-    axes.set_ylim(low - 0.08 * (high - low), high + 0.08 * (high - low))
+        axes.plot(*zip(*points, strict=True), "os^Dv"[index % 5], alpha=0.75, **_style(index, finding))
+    axes.set(xlabel="training loss in the last epoch", ylabel=_error_name(findings), xscale="log", yscale="log")
     return _finished(figure)
 
 
@@ -142,22 +136,20 @@ def restarts(findings: list[Finding]) -> Figure:
 
 
 def decay_over_budgets(groups: list[list[Budget]]) -> Figure:
-    figure, charts = _chart(2)
+    """A row for each data set, since their errors can be far apart."""
     every = [budget for group in groups for budget in group]
-    for unit, axes in enumerate(charts):
-        for index, budget in enumerate(every):
+    names = list(dict.fromkeys(budget.finding.data.name for budget in every))
+    figure = Figure((10, 1 + 3.4 * len(names)), layout="constrained")
+    charts = figure.subplots(len(names), 2, squeeze=False, sharex="col")
+    for index, budget in enumerate(every):
+        for unit, axes in enumerate(charts[names.index(budget.finding.data.name)]):
             points = [(budget.decays(cell)[unit], 100 * cell.mean("test_error")) for cell in budget.cells]
             style = _style(index, budget.finding) if unit == 0 else {"color": _colour(index)}
             axes.plot([x for x, _ in points if x], [y for x, y in points if x], ".-", **style)
             if best := budget.decays(budget.best)[unit]:
                 axes.plot(best, 100 * budget.best.mean("test_error"), "*", color=_colour(index), markersize=14)
-        label = _error_name([budget.finding for budget in every])
-        axes.set(
-            xlabel=UNIT_NAMES["normalized_decay" if unit else "decay"],
-            ylabel=label,
-            xscale="log",
-            yscale="log",
-        )
+            label = UNIT_NAMES["normalized_decay" if unit else "decay"]
+            axes.set(xlabel=label, ylabel=_error_name([budget.finding]), xscale="log", yscale="log")
     return _finished(figure)
 
 
