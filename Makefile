@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-INSTALL = $(BIN)/pip install --quiet --constraint requirements/pins.txt
+INSTALL = $(BIN)/pip install --quiet --no-compile --constraint requirements/pins.txt
 
 .PHONY: run test bench pins
 
@@ -11,7 +11,7 @@ test: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/step.py $(SUITES)

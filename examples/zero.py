@@ -33,4 +33,5 @@ for x in torch.randn(30, 32, 8):
 
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+del model  # If DDP outlives its gloo group, torch can deadlock as it frees them.
 dist.destroy_process_group()

@@ -13,12 +13,13 @@ from hosts.common import THIRD_PARTY_WARNINGS
 from hosts.ranks import Ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+SCOPES = []  # Freeing a gloo group just after its last collective can deadlock inside torch.
 
 
 @THIRD_PARTY_WARNINGS
 def output_of(name, *arguments):
     with contextlib.redirect_stdout(io.StringIO()) as output, mock.patch.object(sys, "argv", [name, *arguments]):
-        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        SCOPES.append(runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__"))
     return output.getvalue()
 
 

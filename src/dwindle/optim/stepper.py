@@ -1,8 +1,11 @@
 """One step, from the groups to the kernels. It holds an optimizer's caches, and none of its state."""
 
+import gc
 import math
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -96,7 +99,8 @@ class Stepper:
             if is_capturing():  # Every replay would set the state to zero again.
                 raise RuntimeError("take one step with these parameters before capturing step() in a CUDA graph")
             members = self.members if place is None else self.members[place : place + 1]
-            plan = self.plans[place] = Plan(params, members, state, self.reader.settings)
+            with _collector_paused():
+                plan = self.plans[place] = Plan(params, members, state, self.reader.settings)
             bound = plan.bind(params, state)
         assert plan and bound  # noqa: PT018
         return plan, *bound
@@ -121,6 +125,18 @@ class Stepper:
         # Any other schedule is a Python function, which needs to know on the host whether the step counts.
         hands_off = config.schedule is None or isinstance(config.schedule, Schedule) or config.capturable
         return squares if plan.queued and hands_off else float(squares)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Loading Numba makes enough objects to set off a full collection, which is a third of the first step."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def members_of(groups: list[Group], methods: list[Any]) -> list[Member]:
