@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --no-compile --constraint requirements/pins.txt
+# pip compiles on one core. Some packages ship files that are not meant to compile, so failures pass, as in pip.
+COMPILE = $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
 .PHONY: run test bench pins
 
@@ -23,6 +25,7 @@ pins:
 .venv/run: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable ".[study]"
+	$(COMPILE)
 	touch $@
 
 # timm comes without torchvision, which does not load beside every build of torch and which the tests do not use.
@@ -30,4 +33,5 @@ pins:
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable ".[study,jax,ray]" --requirement requirements/dev.txt
 	$(INSTALL) --no-deps timm
+	$(COMPILE)
 	touch $@ .venv/run
