@@ -74,11 +74,12 @@ def test_one_launch_for_each_kind_and_one_more_for_its_norm(device, monkeypatch)
     params = model(device) + model(device, torch.bfloat16)
     optimizer, launches = dwindle.AdamW([{"params": [p]} for p in params], max_grad_norm=1.0), []
     optimizer.step()
-    for name in ("step", "squares"):
-        hook = lambda *args, name=name, **kwargs: launches.append(name)  # noqa: E731
-        monkeypatch.setattr(getattr(triton_device, name), "pre_run_hooks", [hook])
+    launch = cuda.Launcher.launch
+    monkeypatch.setattr(
+        cuda.Launcher, "launch", lambda self, *args: (launches.append(self.kernel), launch(self, *args))
+    )
     optimizer.step()
-    assert launches == ["squares", "squares", "step", "step"]
+    assert launches == [triton_device.squares] * 2 + [triton_device.step] * 2
 
 
 def test_a_table_is_sent_only_when_it_has_changed(device):

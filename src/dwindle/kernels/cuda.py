@@ -38,6 +38,20 @@ def _block(*dtypes: str) -> int:
     return 32 * OPTIONS["num_warps"] * 128 // max(BITS[dtype] for dtype in dtypes)
 
 
+class Launcher:
+    """Launches a Triton kernel. After the first time it skips Triton's dispatch, which is most of a small step."""
+
+    def __init__(self, kernel: Any, programs: int, constants: dict[str, Any]) -> None:
+        self.kernel, self.grid, self.constants = kernel, (programs, 1, 1), constants
+        self.compiled: Any = None
+
+    def launch(self, *pointers: Tensor) -> None:
+        if self.compiled is not None:
+            self.compiled(*pointers, *self.constants.values())
+        elif built := self.kernel[self.grid](*pointers, **self.constants, **OPTIONS):  # The interpreter builds none.
+            self.compiled = built[self.grid]
+
+
 class CudaKernel:
     fused, queued = True, True
 
@@ -55,7 +69,9 @@ class CudaKernel:
         self.grads, self.shared = self.changing.parts[1], self.table[0, : len(Shared._fields)].unbind()
         self.sums = torch.empty(len(pieces), dtype=torch.float64, device=device)
         self.done = torch.zeros((), dtype=torch.int64, device=device)
-        self.grid, self.constants = (len(pieces),), step_constants(variant) | OPTIONS
+        self.stepping = Launcher(triton_device.step, len(pieces), step_constants(variant))
+        self.summing = Launcher(triton_device.squares, len(pieces), squares_constants(variant))
+        self.memory = self.rows, self.pieces, self.changing.words, self.sums, self.done
         self.stream: Any = None
         self.skipped = queued.skip_flag(settings, device) if variant.method.clipped else self.done  # Then unused.
 
@@ -63,10 +79,7 @@ class CudaKernel:
         total = torch.empty((), dtype=torch.float64, device=self.device)
         with self._current():
             self.changing.refresh()
-            constants = squares_constants(self.variant) | OPTIONS
-            triton_device.squares[self.grid](
-                self.rows, self.pieces, self.grads, self.sums, self.done, total, **constants
-            )
+            self.summing.launch(self.rows, self.pieces, self.grads, self.sums, self.done, total)
         return total
 
     def step(self, tensors: Sequence[Tensor]) -> None:
@@ -78,11 +91,9 @@ class CudaKernel:
                     shared[column] = value.to(self.device, torch.float64)
                 else:
                     self.table[row, column].copy_(value.detach().reshape(()), non_blocking=True)
-            triton_device.step[self.grid](
-                self.rows, self.pieces, self.grads, self.table, *shared, self.skipped, **self.constants
-            )
+            self.stepping.launch(self.rows, self.pieces, self.grads, self.table, *shared, self.skipped)
             if queued.is_capturing():
-                queued.keep_for_replay(self, [tensors[i] for entry in self.entries for i in entry.tallies])
+                queued.keep_for_replay(self.memory, [tensors[i] for entry in self.entries for i in entry.tallies])
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -95,6 +106,6 @@ class CudaKernel:
             stream = torch.cuda.current_stream()
             if stream != self.stream and not queued.is_capturing():
                 self.stream = stream
-                for table in (self.rows, self.pieces, self.changing.words, self.sums, self.done):
+                for table in self.memory:
                     table.record_stream(stream)  # Or a new plan could take this memory while a step still reads it.
             yield
