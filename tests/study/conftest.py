@@ -9,8 +9,11 @@ from dwindle.cli import main
 
 
 @pytest.fixture(autouse=True)
-def _sandbox(tmp_path, monkeypatch):
-    """Each test writes in a folder of its own, on one thread."""
+def _sandbox(tmp_path, monkeypatch, request):
+    """Each test writes in a folder of its own, on one thread. It stays on the CPU, where runs repeat to the bit."""
+    if request.path.name != "test_gpu.py":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DWINDLE_DATA", str(tmp_path / "home"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from dwindle.study.network import Block, Shake, ShakeShake
+from dwindle.study.network import Block, Network, ShakeShake
 
 
 @pytest.mark.parametrize(("width", "count"), [(32, 2_923_162), (64, 11_653_978), (96, 26_192_922)])
@@ -23,7 +23,9 @@ def test_a_block_in_evaluation_is_its_description():
 
 def test_shaking_is_uniform_for_each_image_and_drawn_again_backward():
     zeros, ones = torch.zeros(4000, 2, 1, 1, requires_grad=True), torch.ones(4000, 2, 1, 1, requires_grad=True)
-    mixed = Shake.apply(zeros, ones)
+    block = Block(2, 2, stride=1)
+    block.first.forward, block.second.forward = (lambda x: zeros), (lambda x: ones)
+    mixed = Network(block)(torch.zeros(4000, 2, 1, 1))
     mixed.sum().backward()
     torch.testing.assert_close(zeros.grad + ones.grad, torch.ones_like(ones))
     for drawn in mixed.detach(), ones.grad:

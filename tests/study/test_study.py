@@ -23,7 +23,7 @@ import psutil
 import pytest
 
 from dwindle.cli import main
-from dwindle.study import report
+from dwindle.study import pools, report
 from dwindle.study.records import RunFolder
 from dwindle.study.storage import exclusive
 from dwindle.study.training import Run
@@ -158,6 +158,17 @@ def test_ctrl_c_goes_on_from_the_middle_of_a_run(ask, study_file, no_figures, st
     ask(*STUDY, "--out=whole")
     assert table() == table("whole")
     assert not checkpoints()
+
+
+def test_runs_that_share_a_worker_as_on_a_gpu_give_their_own_results(ask, study_file, no_figures, steps, monkeypatch):
+    study_file("epochs = [2, 3]\n[optimizers.AdamW]\nlr = [0.01, 0.1]\n[optimizers.SGD]\nlr = 1e9\nl2 = 1e9")
+    Path("tiny.toml").write_text(Path("tiny.toml").read_text().replace("convnet", "shake-shake"))
+    ask(*STUDY, "--out=alone")
+    steps.clear()
+    monkeypatch.setattr(pools, "local_pool", lambda workers, runs: pools.ThisProcess(1, cuda=True))
+    ask(*STUDY, "--save-every=0")
+    assert steps[:4] == [0, 0, 0, 1]
+    assert sorted(table(), key=str) == sorted(table("alone"), key=str)
 
 
 def test_a_dry_run_counts_and_writes_nothing(ask, study_file, no_figures):

@@ -29,6 +29,8 @@ class Batches:
                     ("test", data.test),
                 )
             }
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # Runs read these on streams of their own.
 
     def epoch(self, settings: Settings, number: int) -> tuple[Tensor, ...]:
         """For each step, a row for each image: its index, the crop's top and left, and whether to flip.

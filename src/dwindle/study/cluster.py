@@ -25,9 +25,10 @@ class Cluster:
         except (ray.exceptions.RayError, RuntimeError) as error:  # No token, or another version of Ray.
             raise OSError(f"cannot join the Ray cluster at {address}: {error}") from error
         self.workers = workers
-        self.resource = "GPU" if ray.cluster_resources().get("GPU") else "CPU"
+        self.cuda = bool(ray.cluster_resources().get("GPU"))
+        self.resource = "GPU" if self.cuda else "CPU"
         # Without max_calls=0, Ray would restart a GPU's worker after each task, and its images would be lost.
-        self.remote = ray.remote(num_gpus=int(self.resource == "GPU"), max_retries=ATTEMPTS - 1, max_calls=0)(_call)
+        self.remote = ray.remote(num_gpus=int(self.cuda), max_retries=ATTEMPTS - 1, max_calls=0)(_call)
         self.shared: dict[str, Any] = {}
 
     def size(self) -> int:

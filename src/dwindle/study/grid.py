@@ -23,7 +23,7 @@ from dwindle.study.records import pack, run_key
 from dwindle.study.results import Results
 from dwindle.study.settings import Settings
 from dwindle.study.storage import write
-from dwindle.study.tasks import Pace, Progress, advance, measure
+from dwindle.study.tasks import Pace, Progress, advance, lanes, measure
 
 
 class Estimate(NamedTuple):
@@ -81,7 +81,8 @@ class Grid:
                 data = self.data(run)
                 shape = (data.fingerprint, run.depth, run.width, run.batch_size, run.precision, run.augment)
                 if shape not in paces:  # All workers at once, since they slow each other down.
-                    futures = [pool.submit(measure, data, run) for _ in range(workers)]
+                    abreast = _abreast(pool, run, len(missing))
+                    futures = [pool.submit(measure, data, run, abreast) for _ in range(workers)]
                     samples = [future.result() for future in futures]
                     paces[shape] = Pace(*(sum(values) / workers for values in zip(*samples, strict=True)))
                 pace = paces[shape]
@@ -103,31 +104,38 @@ class Grid:
         return findings
 
     def _finish(self, runs: dict[str, Settings], pool: Pool, bar: tqdm, save_every: float | None) -> None:
-        # Long runs go first, so that the workers end together.
-        waiting = deque(sorted(runs, key=lambda key: -runs[key].epochs * self.data(runs[key]).epoch_steps(runs[key])))
-        running: dict[Future[Progress], str] = {}
+        def length(key: str) -> tuple[int, str]:
+            data = self.data(runs[key])
+            return runs[key].epochs * data.epoch_steps(runs[key]), data.fingerprint
+
+        waiting = deque(sorted(runs, key=length, reverse=True))  # Long runs first, so that the workers end together.
+        running: dict[Future[list[Progress]], list[str]] = {}
         begun: dict[str, Progress] = {}
         finished, table_due = round(bar.n), 0.0
         while waiting or running:
             while waiting and len(running) < pool.size():
-                key = waiting.popleft()
-                checkpoint = begun[key].checkpoint if key in begun else self._checkpoint(key)
-                running[pool.submit(advance, self.data(runs[key]), runs[key], checkpoint, save_every)] = key
-            for future in sorted(
-                wait(running, return_when=FIRST_COMPLETED).done, key=lambda done: bool(done.exception())
-            ):
-                key = running.pop(future)
-                begun[key] = progress = future.result()
-                if progress.checkpoint:
-                    write(self.results.folder(key).checkpoint_file, progress.checkpoint)
-                    waiting.appendleft(key)
-                elif progress.record:
-                    self.results.add(progress.record)
-                    del begun[key]
-                    finished += 1
-                    if (began := time.monotonic()) > table_due:  # Current, at a hundredth of the time at most.
-                        self.results.write_table()
-                        table_due = began + 100 * (time.monotonic() - began)
+                first, left = waiting[0], len(waiting) + sum(map(len, running.values()))
+                keys = [waiting.popleft()]
+                while waiting and length(waiting[0]) == length(first):
+                    if len(keys) >= min(_abreast(pool, runs[key], left) for key in (*keys, waiting[0])):
+                        break
+                    keys.append(waiting.popleft())
+                starts = [(runs[key], begun[key].checkpoint if key in begun else self._checkpoint(key)) for key in keys]
+                running[pool.submit(advance, self.data(runs[first]), starts, save_every)] = keys
+            done = wait(running, return_when=FIRST_COMPLETED).done
+            for future in sorted(done, key=lambda future: bool(future.exception())):
+                for key, progress in zip(running.pop(future), future.result(), strict=True):
+                    begun[key] = progress
+                    if progress.checkpoint:
+                        write(self.results.folder(key).checkpoint_file, progress.checkpoint)
+                        waiting.appendleft(key)
+                    elif progress.record:
+                        self.results.add(progress.record)
+                        del begun[key]
+                        finished += 1
+                        if (began := time.monotonic()) > table_due:  # Current, at a hundredth of the time at most.
+                            self.results.write_table()
+                            table_due = began + 100 * (time.monotonic() - began)
             bar.update(min(finished + sum(progress.fraction for progress in begun.values()), bar.total) - bar.n)
 
     def _checkpoint(self, key: str) -> bytes | None:
@@ -166,3 +174,8 @@ class Grid:
                 make_optimizer(weights, cell, data.epoch_steps(cell))
             except ValueError as error:
                 raise ValueError(f"[optimizers.{panel.label}] of {self.study.name}: {error}") from None
+
+
+def _abreast(pool: Pool, settings: Settings, runs: int) -> int:
+    """How many runs a worker takes at once. Every GPU gets a share before any is filled."""
+    return min(lanes(settings), math.ceil(runs / pool.size())) if pool.cuda else 1

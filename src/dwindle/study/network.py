@@ -7,7 +7,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
-class ShakeShake(nn.Sequential):
+class Network(nn.Sequential):
+    def draw(self, images: int, device: torch.device) -> Tensor:
+        """A uniform number for each image: a row for each block in the forward pass, then in the backward pass."""
+        return torch.rand(2 * sum(isinstance(layer, Block) for layer in self), images, device=device)
+
+    def forward(self, x: Tensor, mixes: Tensor | None = None) -> Tensor:
+        """`mixes` come from `draw`. A CUDA graph is given them, since runs that share a GPU share its generator."""
+        if mixes is None and self.training:
+            mixes = self.draw(len(x), x.device)
+        rows = [] if mixes is None else list(mixes[..., None, None, None])
+        for layer in self:
+            x = layer(x, rows.pop(0), rows.pop()) if rows and isinstance(layer, Block) else layer(x)
+        return x
+
+
+class ShakeShake(Network):
     """The paper's "26 2x64d" by default: 26 layers deep, two branches, and a first stage 64 wide."""
 
     def __init__(self, depth: int = 26, width: int = 64, classes: int = 10) -> None:
@@ -33,10 +48,10 @@ class Block(nn.Module):
         self.first, self.second = _branch(inputs, outputs, stride), _branch(inputs, outputs, stride)
         self.skip = Projection(inputs, outputs, stride) if inputs != outputs or stride > 1 else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *mixes: Tensor) -> Tensor:
         active = F.relu(x)  # Both branches and the projection begin with this ReLU.
         first, second = self.first(active), self.second(active)
-        mixed = Shake.apply(first, second) if self.training else torch.lerp(first, second, 0.5)
+        mixed = Shake.apply(first, second, *mixes) if mixes else torch.lerp(first, second, 0.5)
         return mixed + (x if self.skip is None else self.skip(active))
 
 
@@ -57,20 +72,17 @@ class Projection(nn.Module):
 
 
 class Shake(torch.autograd.Function):
-    """Mixes two tensors with a uniform coefficient for each image, drawn again for the backward pass."""
+    """Mixes two tensors with one coefficient for each image, and their gradients with another."""
 
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor) -> Tensor:
-        return torch.lerp(first, second, _coefficients(first))
+    def forward(ctx: Any, first: Tensor, second: Tensor, forward_mix: Tensor, backward_mix: Tensor) -> Tensor:
+        ctx.save_for_backward(backward_mix)
+        return torch.lerp(first, second, forward_mix.to(first.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        share = grad * _coefficients(grad)
-        return grad - share, share
-
-
-def _coefficients(like: Tensor) -> Tensor:
-    return torch.rand(len(like), 1, 1, 1, device=like.device).to(like.dtype)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        share = grad * ctx.saved_tensors[0].to(grad.dtype)
+        return grad - share, share, None, None
 
 
 def _branch(inputs: int, outputs: int, stride: int) -> nn.Sequential:
@@ -89,7 +101,7 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
     return layer
 
 
-class ConvNet(nn.Sequential):
+class ConvNet(Network):
     """Four convolutions with BatchNorm. It is not the paper's, but a grid of it fits on a laptop."""
 
     def __init__(self, width: int = 16, classes: int = 10) -> None:

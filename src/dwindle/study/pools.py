@@ -23,6 +23,8 @@ ATTEMPTS = 4  # A task whose worker dies is given to a new one.
 
 
 class Pool(Protocol):
+    cuda: bool  # Whether each worker has a CUDA GPU.
+
     def size(self) -> int:
         """How many tasks can run at once."""
 
@@ -36,20 +38,21 @@ class Pool(Protocol):
 def local_pool(workers: int | None, runs: int) -> Pool:
     """A worker on each GPU, or else on each core. Fewer runs than cores share the cores out as threads."""
     cores, gpus = joblib.cpu_count(), devices()
+    cuda = gpus[0].type == "cuda"
     if gpus[0].type == "cpu":
         cores = workers or cores
     count = min(workers or (cores if gpus[0].type == "cpu" else len(gpus)), runs)
     threads = max(1, cores // count)
     if count == 1:
-        return ThisProcess(threads)
+        return ThisProcess(threads, cuda)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(gpus))))).split(",")
     shared = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    return Processes([shared | {"CUDA_VISIBLE_DEVICES": visible[index % len(gpus)]} for index in range(count)])
+    return Processes([shared | {"CUDA_VISIBLE_DEVICES": visible[i % len(gpus)]} for i in range(count)], cuda)
 
 
 class ThisProcess:
-    def __init__(self, threads: int) -> None:
-        self.threads_before = torch.get_num_threads()
+    def __init__(self, threads: int, cuda: bool) -> None:
+        self.threads_before, self.cuda = torch.get_num_threads(), cuda
         torch.set_num_threads(threads)
 
     def size(self) -> int:
@@ -67,8 +70,8 @@ class ThisProcess:
 class Processes:
     """Each worker has its own pipe. ProcessPoolExecutor's share one, and can hang when one is killed."""
 
-    def __init__(self, environments: list[dict[str, str]]) -> None:
-        self.environments = environments
+    def __init__(self, environments: list[dict[str, str]], cuda: bool) -> None:
+        self.environments, self.cuda = environments, cuda
         self.folder = tempfile.TemporaryDirectory(prefix="dwindle-")
         self.workers = [self._start(index) for index in range(self.size())]
         self.idle: queue.SimpleQueue[int] = queue.SimpleQueue()

@@ -17,9 +17,9 @@ class Call(NamedTuple):
     name: str
     keywords: dict[str, Any]
 
-    def make(self, *args: Any) -> Any:
+    def make(self, *args: Any, **more: Any) -> Any:
         keywords = {key: value.make() if isinstance(value, Call) else value for key, value in self.keywords.items()}
-        return getattr(dwindle, self.name)(*args, **keywords)
+        return getattr(dwindle, self.name)(*args, **keywords, **more)
 
     def code(self, *args: str) -> str:
         keywords = [
@@ -50,5 +50,7 @@ def recipe(settings: Settings, epoch_steps: int) -> Call:
     return Call(settings.optimizer, keywords)
 
 
-def make_optimizer(params: Iterable[torch.Tensor], settings: Settings, epoch_steps: int) -> Any:
-    return recipe(settings, epoch_steps).make(params)
+def make_optimizer(
+    params: Iterable[torch.Tensor], settings: Settings, epoch_steps: int, capturable: bool = False
+) -> Any:
+    return recipe(settings, epoch_steps).make(params, capturable=capturable)

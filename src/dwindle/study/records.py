@@ -23,7 +23,7 @@ class Evaluation(NamedTuple):
 
     step: int
     epoch: float
-    seconds: float  # Spent in training steps.
+    seconds: float  # Of training, on the clock: runs that share a GPU each count all of it.
     cycle_ended: bool
     diverged: bool
     train_loss: Any

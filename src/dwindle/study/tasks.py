@@ -1,8 +1,11 @@
 """What a worker does for a study. It never touches the study's folder, so a cluster needs no shared disk."""
 
+import contextlib
 import dataclasses
 import time
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +14,8 @@ from dwindle.study.data import Data
 from dwindle.study.records import Record, pack, unpack
 from dwindle.study.settings import Settings
 from dwindle.study.training import Run, devices, use
+
+MOST_LANES = 8
 
 
 class Progress(NamedTuple):
@@ -32,45 +37,81 @@ class Pace(NamedTuple):
 _resident: dict[str, Batches] = {}
 
 
-def advance(data: Data, settings: Settings, checkpoint: bytes | None, save_every: float | None) -> Progress:
-    """Trains until the run ends or a checkpoint is due."""
+def lanes(settings: Settings) -> int:
+    """How many such runs share a CUDA GPU, which one small network leaves mostly idle. They fit in about 3 GB."""
+    activations = settings.batch_size * (settings.image_size or 0) ** 2 * settings.width * (settings.depth or 4)
+    return max(1, min(MOST_LANES, 2**29 // activations))
+
+
+def advance(data: Data, starts: list[tuple[Settings, bytes | None]], save_every: float | None) -> list[Progress]:
+    """Trains runs side by side, each from its checkpoint if it has one, until they end or a checkpoint is due."""
     if data.fingerprint not in _resident:  # The images stay on the device from one run to the next.
         _resident.clear()
         _resident[data.fingerprint] = Batches(data, _device())
-    run = Run(settings, _resident[data.fingerprint], unpack(checkpoint) if checkpoint else None)
-    due = time.monotonic() + (run.save_every if save_every is None else save_every)
-    for _ in run.steps():
-        if time.monotonic() >= due and not run.finished:
-            return Progress(None, pack(run.checkpoint()), run.step / run.total_steps)
-    return Progress(run.record(), None, 1.0)
+    batches = _resident[data.fingerprint]
+    each = _in_lanes(batches.device)
+    runs = each(lambda start: Run(start[0], batches, unpack(start[1]) if start[1] else None), starts)
+    due = time.monotonic() + (sum(run.save_every for run in runs) if save_every is None else save_every)
+    steps = [run.steps() for run in runs]
+    while not all(run.finished for run in runs):
+        each(lambda stepper: next(stepper, None), steps)
+        if time.monotonic() >= due:
+            break
+    return each(_progress, runs)
 
 
-def measure(data: Data, settings: Settings) -> Pace:
-    """Times a few real steps on one batch of the data."""
+def _progress(run: Run) -> Progress:
+    if run.finished:
+        return Progress(run.record(), None, 1.0)
+    return Progress(None, pack(run.checkpoint()), run.step / run.total_steps)
+
+
+def measure(data: Data, settings: Settings, abreast: int) -> Pace:
+    """Times a few real steps of `abreast` runs on one batch of the data."""
     count = len(data.train.labels) // data.epoch_steps(settings)
     batch = data.train.take(slice(count))
     batches = Batches(data._replace(train=batch, validation=batch, test=batch), _device())
     settings = dataclasses.replace(settings, epochs=10**6)  # The timing must not outlast the schedule.
-    run = Run(settings, batches)
     (plan,) = batches.epoch(settings, 0)
+    each = _in_lanes(batches.device)
+    runs = each(lambda _: Run(settings, batches), range(abreast))
 
     def train() -> None:
-        run.train_on(plan)
-        run.epoch_loss.tolist()  # Waits for the device.
+        each(lambda run: run.train_on(plan), runs)
+        each(lambda run: run.epoch_loss.tolist(), runs)  # Waits for the device.
 
     seconds = []
     for work, window in (
         (lambda: Run(settings, batches), 0.05),
         (train, 1.0),
-        (lambda: run.evaluate("test"), 0.2),
+        (lambda: runs[0].evaluate("test"), 0.2),
     ):
-        work()  # The first call compiles and allocates.
+        for _ in range(2):  # The first call compiles and allocates, and on a GPU the second is captured.
+            work()
         began, calls = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - began) < window:
             work()
             calls += 1
         seconds.append(elapsed / calls)
-    return Pace(seconds[0], seconds[1] / count, seconds[2] / count)
+    return Pace(seconds[0], seconds[1] / count / abreast, seconds[2] / count)
+
+
+def _in_lanes(device: torch.device) -> Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]:
+    """A `map` that on CUDA does the work of each item on a stream of its own, so that they overlap."""
+
+    def each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        results = []
+        for lane, item in enumerate(items):
+            with torch.cuda.stream(_stream(device, lane)) if device.type == "cuda" else contextlib.nullcontext():
+                results.append(function(item))
+        return results
+
+    return each
+
+
+@cache
+def _stream(device: torch.device, lane: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _device() -> torch.device:

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn import functional as F
 
+from dwindle.ops import NUMBERS
 from dwindle.study.batches import Batches
-from dwindle.study.network import ConvNet, ShakeShake
+from dwindle.study.network import ConvNet, Network, ShakeShake
 from dwindle.study.recipe import make_optimizer
 from dwindle.study.records import Evaluation, Record
+from dwindle.study.replay import Replayer
 from dwindle.study.settings import Settings
 
 
@@ -32,7 +34,8 @@ class Run:
         torch.manual_seed(settings.seed)
         self.model = make_network(settings, len(batches.data.classes))
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.optimizer = make_optimizer(self.model.parameters(), settings, self.epoch_steps)
+        self.replayer = Replayer() if self.device.type == "cuda" and self.ranks == 1 else None
+        self.optimizer = make_optimizer(self.model.parameters(), settings, self.epoch_steps, bool(self.replayer))
         self.step, self.seconds = 0, 0.0
         self.history: list[Evaluation] = []
         self.kept: dict[str, Tensor] | None = None  # The weights at the end of the last full cycle.
@@ -47,9 +50,8 @@ class Run:
 
     def steps(self) -> Iterator[None]:
         """Trains to the end, pausing after each step. Every pause is a place to save or stop."""
-        plan = None
+        plan, began = None, time.perf_counter()
         while not self.finished:
-            began = time.perf_counter()
             epoch, index = divmod(self.step, self.epoch_steps)
             if plan is None or index == 0:
                 plan = self.batches.epoch(self.settings, epoch)
@@ -58,7 +60,7 @@ class Run:
             self.train_on(plan[index])
             self.step += 1
 
-            cycle_ended = self.settings.schedule == "restarts" and bool(self.optimizer.cycle_ended)
+            cycle_ended = self.settings.schedule == "restarts" and self._cycle_ended()
             due = self.step % (self.settings.eval_every * self.epoch_steps) == 0 or self.step == self.total_steps
             # Reading the loss waits for the device, so divergence is looked for once an epoch.
             broken = self.step % self.epoch_steps == 0 and not math.isfinite(self._mean_loss())
@@ -67,13 +69,21 @@ class Run:
                 self.history.append(self._evaluation(cycle_ended))
                 if cycle_ended and not self.history[-1].diverged:
                     self.kept = self.weights()
+            began = time.perf_counter()
             yield
 
     def train_on(self, plan: Tensor) -> None:
         self._seed_shaking()
+        mixes = self.model.draw(len(range(self.rank, len(plan), self.ranks)), self.device)
+        if self.replayer:
+            self.replayer.call(self._learn, plan, mixes)
+        else:
+            self._learn(plan, mixes)
+
+    def _learn(self, plan: Tensor, mixes: Tensor) -> None:
         images, labels = self.batches.training(plan[self.rank :: self.ranks], self.settings.augment != "none")
         with self._precision():
-            loss = F.cross_entropy(self.forward(images), labels, reduction="sum")
+            loss = F.cross_entropy(self.forward(images, mixes), labels, reduction="sum")
         self.optimizer.zero_grad()
         (loss * (self.ranks / len(plan))).backward()  # DDP averages over processes, whose shares can differ.
         self.optimizer.step()
@@ -88,9 +98,10 @@ class Run:
             for buffer in self.model.buffers():
                 dist.broadcast(buffer, 0)
         totals = torch.zeros(2, device=self.device)
+        size = self.settings.batch_size * (1 if self.device.type == "cpu" else 8)  # A GPU waits on the launches.
         self.model.eval()
         with self._precision():
-            for images, labels in self.batches.whole(split, self.settings.batch_size, self.rank, self.ranks):
+            for images, labels in self.batches.whole(split, size, self.rank, self.ranks):
                 scores = self.model(images).float()
                 guesses = scores.topk(self.batches.data.top).indices
                 right = (guesses == labels[:, None]).any(1) & scores.isfinite().all(1)
@@ -139,6 +150,10 @@ class Run:
         finite = [number if number is not None and math.isfinite(number) else None for number in numbers]
         return Evaluation(self.step, self.step / self.epoch_steps, self.seconds, cycle_ended, diverged, *finite)
 
+    def _cycle_ended(self) -> bool:
+        """The optimizer's own `cycle_ended` would wait for a GPU at every step."""
+        return bool(self.optimizer.schedule.cycle(NUMBERS, self.step)[0] == self.step)
+
     def _mean_loss(self) -> float:
         return float(self.epoch_loss[0] / self.epoch_loss[1])
 
@@ -157,7 +172,7 @@ class Run:
         return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else contextlib.nullcontext()
 
 
-def make_network(settings: Settings, classes: int) -> nn.Module:
+def make_network(settings: Settings, classes: int) -> Network:
     return ShakeShake(settings.depth, settings.width, classes) if settings.depth else ConvNet(settings.width, classes)
 
 
