@@ -35,11 +35,13 @@ def is_backed(tensor: Tensor) -> bool:
 
 def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:
     """The owners of tensors whose memory overlaps another's."""
-    starts = [
-        (t.data_ptr(), t, owner) for t, owner in owned if type(t) in PLAIN and (t.is_cpu or t.device.type != "xla")
+    runs = [
+        (at, at + (t.nbytes if t.is_contiguous() else span(t) * t.itemsize), owner)
+        for t, owner in owned
+        if type(t) in PLAIN and (t.is_cpu or t.device.type != "xla") and (at := t.data_ptr())
     ]
     found, reach, holder = set(), 0, 0
-    for start, end, owner in sorted((at, at + span(t) * t.itemsize, owner) for at, t, owner in starts if at):
+    for start, end, owner in sorted(runs):
         if start < reach:
             found |= {holder, owner}
         if end > reach:

@@ -14,7 +14,7 @@ from torch import Tensor
 from dwindle.kernels import fingerprints
 from dwindle.kernels.queued import is_capturing
 from dwindle.optim import shards
-from dwindle.optim.plan import checked_layout
+from dwindle.optim.kinds import checked_layout
 
 if TYPE_CHECKING:
     from dwindle.optim.base import Optimizer

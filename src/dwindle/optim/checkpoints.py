@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch import Tensor
 from dwindle import checks
 from dwindle.optim import clock, decay, groups, shards, storage
 from dwindle.optim.groups import Group
+from dwindle.optim.kinds import members_of
 from dwindle.optim.options import WHOLE_OPTIMIZER
-from dwindle.optim.stepper import members_of
 from dwindle.optim.tensor_checks import check_state
 from dwindle.units import WELL_ABOVE_ONE
 
@@ -33,11 +34,12 @@ def finish(state_dict: dict[str, Any]) -> dict[str, Any]:
             group.pop(key, None)
         if "clock" in group:
             group["clock"] = int(group["clock"])
-    states = [state for state in state_dict.get("state", {}).values() if isinstance(state, dict)]
-    tensors = (value for state in states for value in state.values() if isinstance(value, Tensor))
-    if any(tensor.itemsize < 4 for tensor in tensors):
+    values = chain.from_iterable(
+        held.values() for held in state_dict.get("state", {}).values() if isinstance(held, dict)
+    )
+    if min(map(getattr, values, repeat("itemsize"), repeat(4)), default=4) < 4:
         state_dict["format_version"] = FORMAT_VERSION
-        for key, state in state_dict["state"].items():
+        for key, state in state_dict["state"].items() if shards.process_count() else ():
             if isinstance(state, dict):
                 state_dict["state"][key] = {name: shards.sendable(value) for name, value in state.items()}
     return state_dict
@@ -130,7 +132,7 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
         taken.pop("clock", None)
     else:
         counts = (s["step"] for key in saved["params"] if isinstance(s := state.get(key), Mapping) and "step" in s)
-        counted = max((checks.number("a step count of the checkpoint", count) for count in counts), default=0)
+        counted = max((checks.number("a step count of the checkpoint", n) for n in counts), default=0)
         taken["clock"] = checks.whole("the checkpoint's clock", taken.get("clock", counted))
         if (
             "clock" not in saved

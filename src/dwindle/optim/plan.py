@@ -1,120 +1,72 @@
 """Sorts parameters into kernels once, and checks at every step that the result still holds.
 
-A plan keeps no parameter, gradient or state alive. It knows them by their position in a list that each step
+A plan keeps no gradient or state alive. It knows tensors by their position in a list that each step
 collects anew: the parameters, then their state, then their gradients.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import chain, repeat
+from collections.abc import Sequence
+from itertools import accumulate, chain, repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dwindle.kernels import fingerprints
-from dwindle.kernels.element import Method
 from dwindle.kernels.fingerprints import PLAIN
 from dwindle.kernels.table import ABSENT, Entry, Kernel, Settings
 from dwindle.kernels.tensor import SerialKernel
 from dwindle.optim import shards, storage
+from dwindle.optim.kinds import NO_STATE, Kind, Member, checked_kinds, make_ready, reader_for
 from dwindle.optim.storage import Layout
-from dwindle.optim.tensor_checks import check_grad, check_param, check_state
-
-NO_STATE: dict[str, Any] = {}
+from dwindle.optim.tensor_checks import check_grad
 
 grad_of = attrgetter("grad")
 
 
-class Member(NamedTuple):
-    """What a plan needs to know of a parameter."""
-
-    name: str
-    place: int
-    group_index: int
-    group: dict[str, Any]
-    method: Method
-
-
-def checked_layout(param: Tensor, member: Member, state: Any) -> Layout:
-    """Raises whatever would stop this parameter's step, and changes nothing."""
-    layout = storage.layout_of(param, member.method, member.name)
-    check_param(param, member.name)
-    shards.check_gatherable(param, layout.arrays.values(), member.name)
-    check_state(param, state.get(param, NO_STATE), layout, member.name)
-    if param.grad is not None:
-        check_grad(param, param.grad, member.name)
-    return layout
-
-
 class Plan:
     def __init__(self, params: list[Tensor], members: Sequence[Member], state: Any, settings: Settings) -> None:
-        layouts = {i: checked_layout(p, members[i], state) for i, p in enumerate(params) if p.grad is not None}
-        layouts = dict(sorted((layouts | _resting(params, members, state)).items()))
+        reader = reader_for(params)
+        kinds = checked_kinds(params, members, state, reader)
         # Every check has passed. Only now does the state change.
         self.counts: list[Tensor] = []  # For torch's SGD, whose state has none.
         with storage.making_state():
-            for i, layout in layouts.items():
-                self._make_ready(params[i], state, layout, members[i].group)
+            for kind in kinds:
+                self._add_counts(kind, state.get(params[kind.indices[0]], NO_STATE))
+                make_ready(kind, params, members, state)
 
-        self.names = [member.name for member in members]
+        self.members = members
         self.wrapped = any(type(p) not in PLAIN for p in params)
-        self.complex = any(p.is_complex() for p in params)
+        self.complex = any(map(Tensor.is_complex, params))
         tensors = self._collect(params, state, [None] * len(params))
         self.grads_at = len(tensors) - len(params)
-        entries = self._entries(tensors, params, members, state, layouts)
+        self.layouts: dict[int, Layout] = {}
+        self.grad_dtypes: dict[int, torch.dtype] = {}
+        for layout, indices in kinds:
+            model = _model_grad(tensors[indices[0]], layout)
+            for i in indices:
+                tensors[self.grads_at + i], self.layouts[i], self.grad_dtypes[i] = model, layout, model.dtype
 
-        self.fused = {i for i, layout in layouts.items() if layout.kernel.fused}
         self.marks = np.zeros((2, len(tensors)), np.int64)
-        self.read = _reader(bool(self.fused) and all(p.is_cpu or p.is_cuda for p in params))(self.marks)
-        for i, layout in layouts.items():
-            tensors[self.grads_at + i] = _model_grad(tensors[i], layout)
+        self.read = reader(self.marks)
         self.read(tensors)
         self.expected = self.marks[1].copy()
-        self.grad_dtypes = {i: tensors[self.grads_at + i].dtype for i in layouts}
         self.fixed, self.prints = self.marks[0, : self.grads_at], self.marks[1]
         self.fixed_bytes, self.print_bytes = self.fixed.tobytes(), self.prints.tobytes()
 
-        self.spreads = self._kernels(tensors, params, entries, layouts, settings)
+        self.spreads = self._kernels(tensors, params, kinds, self._entries(tensors, params, state, kinds), settings)
         self.kernels = list(chain.from_iterable(self.spreads.values()))
         self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)
-        self.device = tensors[next(iter(layouts), 0)].device if params else storage.CPU
+        self.device = tensors[min(self.layouts, default=0)].device if params else storage.CPU
         self.on_cuda = self.device.type == "cuda"
 
-    def _make_ready(self, param: Tensor, state: Any, layout: Layout, group: dict[str, Any]) -> None:
-        old = state.get(param, NO_STATE)
-        if "step" not in layout.tallies and "step" not in old:
-            begun = storage.stored_moments(old, layout.variant.method.rule.slots)
-            self.counts.append(storage.make_tally(float(bool(begun)), layout))
-        if not storage.is_ready(param, old, layout):
-            new, held = storage.made_ready(param, old, layout, group), state[param]
-            if not storage.is_ready(param, new, layout):  # A kernel trusts the layout of whatever is planned.
-                raise RuntimeError(f"cannot make state that lies beside a {type(param).__name__} on {param.device}")
-            held.clear()
-            held.update(new)
-
-    def _kernels(
-        self,
-        tensors: list[Any],
-        params: list[Tensor],
-        entries: dict[int, Entry],
-        layouts: dict[int, Layout],
-        settings: Settings,
-    ) -> dict[shards.Spread, list[Kernel]]:
-        written = [(tensors[at], i) for i, entry in entries.items() for at in entry.arrays + entry.tallies]
-        tangled = fingerprints.overlapping(written)  # Threads would race over memory that two parameters share.
-        kinds = defaultdict(list)
-        for i, entry in entries.items():
-            kernel: Any = SerialKernel if i in tangled else layouts[i].kernel
-            turn = i if i in tangled else None
-            kinds[kernel, layouts[i].variant, tensors[i].device, shards.spread_of(params[i]), turn].append(entry)
-        # Every rank must join the same sums in the same order, whichever gradients it has.
-        spreads: dict[shards.Spread, list[Kernel]] = {shards.spread_of(p): [] for p in params}
-        for (kernel, variant, device, spread, _), rows in kinds.items():
-            spreads[spread].append(kernel(variant, device, rows, self.marks[0], settings))
-        return spreads
+    def _add_counts(self, kind: Kind, old: dict[str, Any]) -> None:
+        if "step" not in kind.layout.tallies and "step" not in old:
+            begun = storage.stored_moments(old, kind.layout.variant.method.rule.slots)
+            count = storage.make_tally(float(bool(begun)), kind.layout)
+            self.counts += [count.clone() for _ in kind.indices]
 
     def _collect(self, params: list[Tensor], state: Any, grads: list[Any]) -> list[Any]:
         held = chain.from_iterable(map(dict.values, map(state.get, params, repeat(NO_STATE))))
@@ -122,26 +74,47 @@ class Plan:
             return [*map(shards.local, chain(params, held)), *self.counts, *map(shards.local_like, params, grads)]
         return [*params, *held, *self.counts, *grads]
 
-    def _entries(
+    def _entries(self, tensors: list[Any], params: list[Tensor], state: Any, kinds: list[Kind]) -> list[list[Entry]]:
+        """Those of each kind."""
+        states = list(map(state.get, params, repeat(NO_STATE)))
+        starts = list(accumulate(map(len, states), initial=len(params)))
+        entries, next_count = [], starts[-1]
+        for layout, indices in kinds:
+            first, members = tensors[indices[0]], [self.members[i] for i in indices]
+            at: dict[str, Sequence[int]] = {
+                key: [starts[i] + offset for i in indices] for offset, key in enumerate(states[indices[0]])
+            }
+            if "step" not in at:
+                at["step"] = range(next_count, next_count := next_count + len(indices))
+            size = first.numel() * (2 if first.is_complex() else 1)
+            arrays = zip(indices, *(at[key] for key in layout.arrays), strict=True)
+            tallies = zip(*(at[key] for key in layout.variant.tallies), strict=True)
+            rows = zip(indices, members, arrays, tallies, strict=True)
+            entries.append([Entry(self.grads_at + i, m.group_index, m.place, size, a, t) for i, m, a, t in rows])
+        return entries
+
+    def _kernels(
         self,
         tensors: list[Any],
         params: list[Tensor],
-        members: Sequence[Member],
-        state: Any,
-        layouts: dict[int, Layout],
-    ) -> dict[int, Entry]:
-        entries, start, next_count = {}, len(params), self.grads_at - len(self.counts)
-        for i, param in enumerate(params):
-            at = {key: position for position, key in enumerate(state.get(param, NO_STATE), start)}
-            start += len(at)
-            if i in layouts:
-                if "step" not in at:
-                    at["step"], next_count = next_count, next_count + 1
-                arrays = (i, *(at[key] for key in layouts[i].arrays))
-                tallies = tuple(at[key] for key in layouts[i].variant.tallies)
-                size = tensors[i].numel() * (2 if param.is_complex() else 1)
-                entries[i] = Entry(self.grads_at + i, members[i].group_index, members[i].place, size, arrays, tallies)
-        return entries
+        kinds: list[Kind],
+        entries: list[list[Entry]],
+        settings: Settings,
+    ) -> dict[shards.Spread, list[Kernel]]:
+        # Threads would race over memory that two parameters share.
+        written = [(tensors[at], e.grad) for e in chain.from_iterable(entries) for at in e.arrays + e.tallies]
+        tangled = fingerprints.overlapping(written)
+        sorts: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
+        for (layout, (i, *_)), rows in zip(kinds, entries, strict=True):
+            where = layout.variant, tensors[i].device, shards.spread_of(params[i])
+            sorts[layout.kernel, *where, None] += [entry for entry in rows if entry.grad not in tangled]
+            sorts |= {(SerialKernel, *where, entry.grad): [entry] for entry in rows if entry.grad in tangled}
+        # Every rank must join the same sums in the same order, whichever gradients it has.
+        every = map(shards.spread_of, params) if self.wrapped else [()]
+        spreads: dict[shards.Spread, list[Kernel]] = {spread: [] for spread in every}
+        for rows, (kernel, variant, device, spread, _) in sorted((sorted(v), key) for key, v in sorts.items() if v):
+            spreads[spread].append(kernel(variant, device, rows, self.marks[0], settings))
+        return spreads
 
     def bind(self, params: list[Tensor], state: Any) -> tuple[list[Any], list[Tensor]] | None:
         """The tensors for the kernels and the parameters that will move, or None if a new plan is needed."""
@@ -165,13 +138,13 @@ class Plan:
         for i in odd:
             if grads[i].dtype != self.grad_dtypes.get(i):
                 return None
-            check_grad(params[i], grads[i], self.names[i])
+            check_grad(params[i], grads[i], self.members[i].name)
             tensors[self.grads_at + i] = _conformed(tensors[self.grads_at + i], tensors[i])
         if odd:
             self.read(tensors)
             for i in odd:
-                if i in self.fused and self.prints[self.grads_at + i] != self.expected[self.grads_at + i]:
-                    raise RuntimeError(f"the gradient of {self.names[i]} cannot be copied to a plain tensor")
+                if self.layouts[i].kernel.fused and self.prints[self.grads_at + i] != self.expected[self.grads_at + i]:
+                    raise RuntimeError(f"the gradient of {self.members[i].name} cannot be copied to a plain tensor")
         return tensors, moving
 
     def squares(self, tensors: list[Any]) -> Any:
@@ -186,28 +159,6 @@ class Plan:
 def _sum(values: list[Any], device: torch.device) -> Any:
     first, *rest = [value.to(device) if isinstance(value, Tensor) else value for value in values] or [0.0]
     return sum(rest, first)
-
-
-def _resting(params: list[Tensor], members: Sequence[Member], state: Any) -> dict[int, Layout]:
-    """Parameters that have no gradient now, but could take one as they are, like the experts of a mixture."""
-    layouts = {}
-    for i, param in enumerate(params):
-        if param.grad is None and param.requires_grad:
-            try:
-                layout = checked_layout(param, members[i], state)
-            except (TypeError, ValueError, RuntimeError):
-                continue  # It is an error only once the parameter has to move.
-            if storage.is_ready(param, state.get(param, NO_STATE), layout):
-                layouts[i] = layout
-    return layouts
-
-
-def _reader(fast: bool) -> Callable[[np.ndarray], fingerprints.Reader]:
-    if not fast:
-        return fingerprints.python_reader
-    from dwindle.kernels import fast_fingerprints
-
-    return fast_fingerprints.reader
 
 
 def _model_grad(param: Tensor, layout: Layout) -> Tensor:

@@ -15,8 +15,9 @@ from dwindle.kernels.queued import has_skipped, is_capturing
 from dwindle.kernels.table import CYCLE_STEPS, ETA, GRAD_SQUARES, MAX_GRAD_NORM
 from dwindle.optim.clock import Clock
 from dwindle.optim.groups import Group, GroupReader
+from dwindle.optim.kinds import Member, members_of
 from dwindle.optim.norm_scope import NormScope
-from dwindle.optim.plan import Member, Plan
+from dwindle.optim.plan import Plan
 from dwindle.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -111,9 +112,8 @@ class Stepper:
         try:
             for kernel in waiting:
                 kernel.step(tensors)
-        except (
-            KeyboardInterrupt
-        ):  # It arrives as a fused kernel returns. A checkpoint saved now must be of a whole step.
+        except KeyboardInterrupt:
+            # It arrives as a fused kernel returns. A checkpoint saved now must be of a whole step.
             for kernel in waiting:
                 kernel.step(tensors)
             raise
@@ -137,13 +137,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def members_of(groups: list[Group], methods: list[Any]) -> list[Member]:
-    members: list[Member] = []
-    for index, (group, method) in enumerate(zip(groups, methods, strict=True)):
-        names = group.get("param_names", ())
-        for i in range(len(group["params"])):
-            name = f"parameter {names[i]!r}" if i < len(names) else f"parameter {i} of group {index}"
-            members.append(Member(name, len(members), index, group, method))
-    return members

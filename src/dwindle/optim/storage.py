@@ -140,6 +140,11 @@ def made_ready(
     return new | {key: value for key, value in state.items() if key not in replaced}
 
 
+def blank_like(new: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Another state like one that was just made from nothing."""
+    return {key: torch.zeros_like(tensor) if tensor.dim() else tensor.clone() for key, tensor in new.items()}
+
+
 def narrowed(state: Mapping[str, Any]) -> dict[str, Any]:
     """Undoes `shards.sendable`."""
     coded = {key: t for key, t in state.items() if isinstance(t, Tensor) and str(key).endswith((EXTRA, CODE))}
