@@ -68,6 +68,15 @@ class Job:
         for path, owner in self.files.items():
             owner.load_state_dict(torch.load(path))
 
+    def load_mapped(self):
+        """The most memory that is not pages of a file, which the system can drop."""
+        held = []
+        for path, owner in self.files.items():
+            owner.load_state_dict(checkpoint := torch.load(path, mmap=True))
+            held.append(status("RssAnon"))
+            del checkpoint
+        return max(held)
+
 
 def measure(model, arm, folder, phases):
     with TemporaryDirectory() as scratch:
@@ -75,19 +84,25 @@ def measure(model, arm, folder, phases):
         for work in toy.train, toy.save, toy.load:
             work()
     gc.collect()
-    before = status("VmRSS")
+    before, private = status("VmRSS"), status("RssAnon")
     job = Job(MODELS[model], arm, folder)
     size = job.model.num_parameters()
-    peaks = {phase: round((peak(getattr(job, phase)) - before) / size, 2) for phase in phases}
+    used = {
+        phase: job.load_mapped() - private if phase == "load_mapped" else peak(getattr(job, phase)) - before
+        for phase in phases
+    }
+    peaks = {phase: round(count / size, 2) for phase, count in used.items()}
     return {"parameters": size, "subtracted_mb": round(before / 1e6), **peaks}
 
 
 def row(model, arm, pool):
     with TemporaryDirectory() as folder:
         trained = pool.apply(measure, (model, arm, folder, ("train", "save")))
-        loaded = pool.apply(measure, (model, arm, folder, ("load",)))
+        loaded = {
+            phase: pool.apply(measure, (model, arm, folder, (phase,)))[phase] for phase in ("load", "load_mapped")
+        }
         stored = sum(path.stat().st_size for path in Path(folder).iterdir()) / trained["parameters"]
-    return {"model": model, "arm": arm, **trained, "load": loaded["load"], "files": round(stored, 2)}
+    return {"model": model, "arm": arm, **trained, **loaded, "files": round(stored, 2)}
 
 
 if __name__ == "__main__":
