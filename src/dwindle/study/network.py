@@ -37,7 +37,7 @@ class ShakeShake(Network):
                 outputs = width * 2**stage
                 layers.append(Block(inputs, outputs, stride=2 if stage and not index else 1))
                 inputs = outputs
-        super().__init__(*layers, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+        super().__init__(*layers, nn.ReLU(), Average(), nn.Flatten(), nn.Linear(inputs, classes))
 
 
 class Block(nn.Module):
@@ -65,10 +65,20 @@ class Projection(nn.Module):
         self.norm = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        # A 1×1 convolution at a stride reads only these pixels.
-        kept = (..., slice(None, None, self.stride), slice(None, None, self.stride))
-        halves = self.straight(x[kept]), self.shifted(F.pad(x, (1, -1, 1, -1))[kept])
+        # A 1×1 convolution at a stride reads only these pixels. They are cut with the channels last, or their
+        # gradient would come back in the other layout and slow every operation after it.
+        pixels, s = x.permute(0, 2, 3, 1), self.stride
+        straight = pixels[:, ::s, ::s] if s > 1 else pixels
+        shifted = F.pad(pixels[:, s - 1 : -1 : s, s - 1 : -1 : s], (0, 0, 1, 0, 1, 0))
+        halves = self.straight(straight.permute(0, 3, 1, 2)), self.shifted(shifted.permute(0, 3, 1, 2))
         return self.norm(torch.cat(halves, dim=1))
+
+
+class Average(nn.Module):
+    """Over all pixels. torch's pooling would hand back a gradient with the channels first."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 2, 3, 1).mean((1, 2))
 
 
 class Shake(torch.autograd.Function):
@@ -110,4 +120,4 @@ class ConvNet(Network):
         for outputs, stride in (width, 1), (2 * width, 2), (2 * width, 1), (4 * width, 2):
             layers += _convolution(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
             inputs = outputs
-        super().__init__(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+        super().__init__(*layers, Average(), nn.Flatten(), nn.Linear(inputs, classes))
