@@ -60,17 +60,21 @@ def convert(
     old = _Run.checked("", lr, steps, epochs, examples, batch_size)
     changes = _Run.checked("to_", to_lr, to_steps, to_epochs, to_examples, to_batch_size)
     rebudget = replace(changes, lr=None) != _Run()
-    if source == target and (source == "normalized" == keep or changes == _Run()):
+    if source == target and (changes == _Run() or (source == "normalized" and (keep == source or not rebudget))):
         return value
-    if source == target and lr is None and to_lr is None:
-        old = replace(old, lr=1.0)  # The rate cancels.
-    new = old.changed(changes)
-
     if "l2" in (source, target):
         # SGD's L2 coefficient is torch's unit, but momentum repeats each push 1/(1 − β) times.
         repeats = 1 / (1 - _sgd_momentum(optimizer, momentum))
         value *= repeats ** ((source == "l2") - (target == "l2"))
         source, target = ("torch" if unit == "l2" else unit for unit in (source, target))
+    # What is the same in both runs and cancels need not be known.
+    if source == target and lr is None and to_lr is None:
+        old = replace(old, lr=1.0)
+    same_epoch = not (old.steps or changes.steps or changes.examples or changes.batch_size)
+    if same_epoch and (source == "normalized") == (target == "normalized"):
+        old = replace(old, examples=old.examples or 1.0, batch_size=old.batch_size or 1.0)
+    new = old.changed(changes, needs_length="normalized" in (keep, target))
+
     if rebudget and keep == "normalized":
         if source != "normalized":
             value = old.from_paper(old.to_paper(value, source), "normalized")
@@ -114,11 +118,11 @@ class _Run:
             raise ValueError(f"give {prefix}steps= or {prefix}epochs=, not both")
         return cls(**known)
 
-    def changed(self, changes: "_Run") -> "_Run":
+    def changed(self, changes: "_Run", needs_length: bool) -> "_Run":
         known = {name: value for name, value in vars(changes).items() if value is not None}
         if changes.steps or changes.epochs:
             known |= {"steps": changes.steps, "epochs": changes.epochs}
-        elif self.steps and (changes.examples or changes.batch_size):
+        elif needs_length and self.steps and (changes.examples or changes.batch_size):
             raise Missing("the new run's length is unknown: give to_steps= or to_epochs=")
         return replace(self, **known)
 

@@ -56,12 +56,21 @@ def test_a_new_budget_keeps_the_normalized_decay(value, source, target, lr, to_l
         ({"epochs": 9, "examples": 1024, "batch_size": 32, "to_batch_size": 128}, 0.2),
         ({"examples": 1024, "batch_size": 32, "to_examples": 4096, "keep": "timescale"}, 0.025),
         ({**CIFAR, "to_epochs": 400, "keep": "timescale"}, 0.1),
+        ({"epochs": 100, "to_epochs": 400}, 0.05),
+        ({"epochs": 100, "to_epochs": 400, "keep": "timescale"}, 0.1),
+        ({"steps": 9, "examples": 1024, "batch_size": 32, "to_batch_size": 64, "keep": "timescale"}, 0.2),
         ({"lr": "1e-3", "to_lr": 2e-3}, 0.05),
         ({}, 0.1),
     ],
 )
 def test_torchs_unit_in_another_run(arguments, value):
     assert convert(0.1, "torch", "optax", **arguments) == pytest.approx(value)
+
+
+def test_what_cancels_is_not_asked_for():
+    assert convert(5e-4, "l2", "torch", optimizer="sgd", momentum=0.9) == pytest.approx(5e-3)
+    assert convert(0.1, "normalized", "normalized", to_lr=0.1, keep="timescale") == 0.1
+    assert convert(0.1, "normalized", "normalized", epochs=1, to_epochs=4, keep="timescale") == pytest.approx(0.2)
 
 
 def test_no_decay_is_an_endless_timescale():
@@ -89,6 +98,8 @@ def test_l2_under_sgd_matches_how_fast_an_idle_weight_falls(momentum):
         (0.1, "paper", "normalized", {}, "give steps="),
         (0.1, "paper", "paper", {"to_steps": 10}, "give steps="),
         (0.1, "paper", "normalized", {"epochs": 3, "examples": 100}, "give batch_size=$"),
+        (0.1, "paper", "normalized", {"epochs": 3, "to_epochs": 6}, "give examples= and batch_size=$"),
+        (0.1, "paper", "paper", {"epochs": 3, "to_steps": 6}, "give examples= and batch_size=$"),
         (0.1, "paper", "paper", {"steps": 10, "to_batch_size": 8}, "give to_steps="),
         (0.1, "paper", "normalized", {"steps": 10, **CIFAR}, "not both"),
         (0.1, "l2", "torch", {"lr": 0.1}, "Proposition 2"),
