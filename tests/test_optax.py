@@ -123,10 +123,11 @@ def test_an_injected_rate_may_end_at_zero_but_not_start_there():
         optax.inject_hyperparams(sgdw)(lambda t: LR * t, decay=0.25).init(theta)
 
 
-def test_an_injected_warm_up_is_noticed():
+@pytest.mark.parametrize("compiled", [jax.jit, lambda f: f])
+def test_an_injected_warm_up_is_noticed(compiled):
     optimizer = optax.inject_hyperparams(adamw)(optax.linear_schedule(LR / 25, LR, 5), decay=1e-4)
     with pytest.warns(UserWarning, match="base_lr="):
-        jax.block_until_ready(run(optimizer))
+        jax.block_until_ready(run(optimizer, compiled=compiled))
 
 
 @pytest.mark.parametrize(
@@ -180,6 +181,13 @@ def test_16_bit_weights_keep_small_steps(dtype, grad, lr, weight_decay, steps, m
     assert theta.astype(jnp.float32).mean() == pytest.approx(mean, abs=1e-3)
 
 
+def test_16_bit_weights_under_apply_if_finite_with_float32_gradients():
+    theta = jnp.ones(4096, jnp.bfloat16)
+    optimizer = optax.apply_if_finite(adamw(1e-3, weight_decay=0.1), 1)
+    theta, _ = repeat(optimizer, theta, optax.tree.cast(0 * theta, jnp.float32), 1000)
+    assert theta.astype(jnp.float32).mean() == pytest.approx(0.9048, abs=1e-3)
+
+
 def test_mu_dtype_sets_the_first_moment_alone():
     theta = jnp.ones(4096)
     theta, state = repeat(adamw(1e-4, mu_dtype=jnp.bfloat16, weight_decay=0), theta, theta, 500)
@@ -208,12 +216,17 @@ def test_every_unit_gives_its_shrink_at_any_rate(lr, shrink, steps):
         (lambda: adamw(-1), "learning_rate is -1"),
         (lambda: adamw(LR, b2=1), "b2 is 1"),
         (lambda: adamw(LR, timescale=0), "timescale is 0"),
+        (lambda: adamw(LR, timescale=0.01), "100 times each weight"),
+        (lambda: sgdw(LR, decay=2), "2 times each weight"),
+        (lambda: adamwr(LR, first_cycle=4, normalized_decay=6), "3 times each weight"),
         (lambda: adamw(LR, l2=0.1, cautious_decay=True), "decoupled"),
         (lambda: adamw(LR, nesterov=True), "nadamw"),
         (lambda: adamw(LR, mu_dtype=jnp.int8), "int8"),
         (lambda: sgdwr(LR, first_cycle=2.5), "whole number"),
         (lambda: adamw(LR).init(jnp.ones(1, jnp.complex64)), "complex"),
         (lambda: adamw(LR).update(tree(1), adamw(LR).init(tree(0))), "params"),
+        (lambda: adamw(LR).update(tree(1), tree(0), adamw(LR).init(tree(0))), "the state is a dict"),
+        (lambda: adamw(LR).update(tree(1), optax.adamw(LR).init(tree(0)), tree(0)), "state of optax.adamw"),
         (lambda: optax.inject_hyperparams(adamw)(LR).init(jnp.ones(1, jnp.bfloat16)), "hyperparam_dtype"),
     ],
 )

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from dwindle import checks, units
-from dwindle.ops import NUMBERS, Value
+from dwindle.ops import NUMBERS, Ops, Value
 from dwindle.optax.tracing import JAX, checked, is_traced
-from dwindle.optim.decay import Decay
+from dwindle.optim.decay import Decay, amount
 from dwindle.optim.options import Config
 from dwindle.schedules import Schedule
 from dwindle.units import WELL_ABOVE_ONE
@@ -19,7 +19,7 @@ from dwindle.units import WELL_ABOVE_ONE
 
 @dataclass
 class Pace:
-    """The rate and the decay of each step."""
+    """The arguments that set the rate and the decay, checked. Any number among them may be traced."""
 
     rate: Value
     base_lr: Value
@@ -52,6 +52,9 @@ class Pace:
             )
         if not self.decoupled and (self.corrected or self.cautious):
             raise ValueError("corrected_decay and cautious_decay need decoupled decay, and l2 is not: give decay=")
+        steps = self._cycle_steps(NUMBERS, 0)
+        if isinstance(self.decay.value, float) and not is_traced(steps):
+            amount(self.decay, 1.0, steps, "")  # Refuses a shrink above 1.
 
     def _check_alpha(self) -> None:
         if callable(self.rate) or (not is_traced(self.rate) and self.rate == 0):
@@ -70,13 +73,11 @@ class Pace:
         lr, value, alpha = _at(self.rate, count), _at(value, count), self.base_lr
         if self.needs_alpha and alpha is None:
             alpha = first_rate
-            warn = partial(jax.debug.callback, _warn_of_rate)
-            jax.lax.cond(lr >= WELL_ABOVE_ONE * alpha, warn, lambda *_: None, lr, alpha)
+            _watch_rate(lr, alpha)
         if keyword == "timescale":
             value = units.from_paper(1 / value, "torch", lr=alpha)
         elif keyword not in ("weight_decay", "l2"):  # A normalized decay for a cycle of one step is λ itself.
             value = units.from_paper(value, "torch", lr=alpha)
-        start, end = self.schedule.cycle(JAX, count) if self.has_cycles else (0, self.total_steps)
         group = SimpleNamespace(
             lr=lr,
             weight_decay=value,
@@ -84,11 +85,24 @@ class Pace:
             correction=1 / alpha if self.corrected else 0.0,
         )
         eta = 1.0 if self.schedule is None else _at(self.schedule, count)
-        return units.at_step(JAX, group, eta, 1 if end is None else end - start, self.decoupled)
+        return units.at_step(JAX, group, eta, self._cycle_steps(JAX, count), self.decoupled)
+
+    def _cycle_steps(self, op: Ops, count: Value) -> Value:
+        if self.has_cycles:
+            start, end = self.schedule.cycle(op, count)
+            return end - start
+        return 1 if self.total_steps is None else self.total_steps
 
 
 def _at(value: Value, count: Value) -> Value:
     return value(count) if callable(value) else value
+
+
+def _watch_rate(lr: Value, alpha: Value) -> None:
+    if is_traced(high := lr >= WELL_ABOVE_ONE * alpha):
+        jax.lax.cond(high, partial(jax.debug.callback, _warn_of_rate), lambda *_: None, lr, alpha)
+    else:  # Outside `jit`, each `cond` would be compiled anew.
+        _warn_of_rate(lr, alpha)
 
 
 def _warn_of_rate(lr: Value, alpha: Value) -> None:

@@ -37,6 +37,11 @@ def transformation(
     def update(grads: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
         if params is None:
             raise ValueError("weight decay needs the weights: call update(grads, state, params)")
+        if not hasattr(state, "moments"):
+            raise TypeError(
+                f"the state is a {type(state).__name__}, not what this optimizer's init returns: "
+                "call update(grads, state, params), and not with the state of optax.adamw"
+            )
         count = optax.safe_increment(state.count)
         lr, amount = pace.at(state.count, state.base_lr)
         settings = {**numbers, "lr": lr, "decay": amount, "step": count.astype(float)}
