@@ -8,6 +8,7 @@ import sys
 from fnmatch import fnmatch
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -66,6 +67,7 @@ def test_all_of_torch():
             lambda params, lr, weight_decay: torch.optim.AdamW(params, lr, weight_decay=weight_decay / lr),
             PAPER,
         ),
+        (lambda params, learning_rate, wd: torch.optim.AdamW(params, learning_rate, weight_decay=wd), TORCH),
         (lambda params, lr, weight_decay: torch.optim.AdamW(params, lr), NONE),
         (lambda params, lr, weight_decay: torch.optim.LBFGS(params, lr), NONE),
         (lambda params, lr, weight_decay: torch.optim.SparseAdam(params, lr), NONE),
@@ -207,6 +209,8 @@ def test_what_rounding_does_to_torchs_adamw():
     [
         torch.optim.AdamW,
         partial(torch.optim.Adam, betas=(0.8, 0.9)),
+        partial(torch.optim.Adam, betas=(torch.tensor(0.8), torch.tensor(0.9)), eps=np.float32(0.5)),
+        partial(torch.optim.NAdam, betas=(np.float64(0.8), 0.9)),
         partial(torch.optim.SGD, momentum=0.9),
         torch.optim.SGD,
         partial(torch.optim.RAdam, decoupled_weight_decay=True),
@@ -227,6 +231,43 @@ def test_the_suggested_call_takes_the_same_steps(make):
     call = audit(make).call
     ours = train(lambda params: eval(call, {"dwindle": dwindle, "params": params, "lr": 0.1, "w": 0.3}))
     torch.testing.assert_close(ours, train(lambda params: make(params, lr=0.1, weight_decay=0.3)))
+
+
+@pytest.mark.parametrize(
+    ("decay", "unit"),
+    [
+        (lambda lr, w: {"weight_decay": 2 * w}, "weight_decay=2 * w"),
+        (lambda lr, w: {"weight_decay": w / lr(0)}, "decay=w"),
+        (lambda lr, w: {"weight_decay": lambda t: w * lr(t) / lr(0)}, "weight_decay=w, corrected_decay=True"),
+    ],
+)
+def test_the_suggested_optax_call_takes_the_same_steps(decay, unit):
+    import jax.numpy as jnp
+    import optax
+
+    def make(lr, weight_decay):
+        return optax.adamw(lr, **decay(lr, weight_decay))
+
+    def train(optimizer):
+        theta = jnp.array([1.0, -2.0])
+        state = optimizer.init(theta)
+        for gradient in (0.3, -0.1, 0.2):
+            update, state = optimizer.update(jnp.full(2, gradient), state, theta)
+            theta = optax.apply_updates(theta, update)
+        return theta.tolist()
+
+    def halving(t):
+        return 0.5**t
+
+    call = audit(make).call
+    assert call == f"dwindle.optax.adamw(lr, {unit})"
+    ours = eval(f"{call[:-1]}, schedule=halving)", {"dwindle": dwindle, "lr": 0.1, "w": 0.3, "halving": halving})
+    assert train(ours) == pytest.approx(train(make(lambda t: 0.1 * halving(t), 0.3)), rel=1e-5)
+
+
+def test_our_optax_decay_is_the_papers():
+    report = audit(dwindle.optax.adamw, argument="decay")
+    assert (report.kind, report.convention) == PAPER
 
 
 def test_our_own_decay_survives():
@@ -253,6 +294,13 @@ def test_the_generators_are_left_alone():
 def test_an_instance_is_refused():
     with pytest.raises(TypeError, match="a class or a function"):
         audit(torch.optim.SGD([torch.ones(1)]))
+
+
+def test_a_function_must_return_the_optimizer_alone():
+    with pytest.raises(ValueError, match="returned a tuple"):
+        audit(lambda params, lr, weight_decay: (torch.optim.SGD(params, lr), "a scheduler"))
+    with pytest.raises(ValueError, match="must return an optax optimizer"):
+        audit(lambda lr, weight_decay: torch.optim.SGD([torch.ones(1)]))
 
 
 def test_command(capsys):

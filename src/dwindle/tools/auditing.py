@@ -19,15 +19,15 @@ _KINDS = {
     "none": "the decay changes nothing",
     "other": "neither L2 nor a known rule of shrinking reproduces its steps",
 }
-_NO_ARGUMENT = Finding("none", remark="it takes no weight_decay")
+_NO_ARGUMENT = Finding("none", remark="it takes no weight_decay (--argument, or argument=, names another keyword)")
 _ORDERS = {"beside": "", "after": ", applied after the update", "division": ", as a division by 1 + shrink"}
 
 
 def audit(make: Callable[..., Any], *, argument: str | None = None) -> "Audit":
     """Run the optimizer that `make(params, lr=, weight_decay=)` builds, and say what its decay does.
 
-    `make` may also be an optax factory, which takes `learning_rate` and no parameters. `argument` names the
-    decay's keyword, if that is not `weight_decay`, `weight_decay_rate` or `wd`.
+    `make` may also be an optax factory, which takes no parameters. The rate may be called `learning_rate`.
+    `argument` names the decay's keyword, if that is not `weight_decay`, `weight_decay_rate` or `wd`.
     """
     if not callable(make):
         raise TypeError(
@@ -49,6 +49,7 @@ class Audit:
         self._parameters = inspect.signature(make).parameters
         usual = (name for name in ("weight_decay", "weight_decay_rate", "wd") if name in self._parameters)
         self._argument = argument or next(usual, "weight_decay")
+        self._rate = "learning_rate" if "learning_rate" in self._parameters else "lr"
         try:
             self._optax = self._builds_optax()
             self._subject: Any = _subject(self._build, self._optax)
@@ -148,12 +149,18 @@ class Audit:
 
     def _build(self, params: Any, lr: Any, weight_decay: float | None = None) -> Any:
         decay = {} if weight_decay is None else {self._argument: weight_decay}
-        if "learning_rate" in self._parameters:
-            return self._make(learning_rate=lr, **decay)
-        return self._make(params, lr=lr, **decay)
+        return self._make(*[params] * self._takes_params, **{self._rate: lr}, **decay)
+
+    @cached_property
+    def _takes_params(self) -> bool:
+        first = next(iter(self._parameters.values()), None)
+        if first is None or first.name in (self._rate, self._argument):
+            return False
+        required = first.default is first.empty and first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+        return required or self._rate == "lr"
 
     def _builds_optax(self) -> bool:
-        if "learning_rate" in self._parameters:
+        if not self._takes_params:
             return True
         # Either may come of make(params, ...). Optax needs no parameters, and torch refuses an array.
         with contextlib.suppress(Exception):

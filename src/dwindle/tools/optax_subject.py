@@ -36,7 +36,10 @@ class OptaxSubject:
             return {"kernel": jnp.asarray(values.astype(jnp.dtype(dtype)))}
 
         def build(rate: Any) -> Any:
-            return self.make(params, lr=rate, **({} if decay is None else {"weight_decay": decay}))
+            optimizer = self.make(params, lr=rate, **({} if decay is None else {"weight_decay": decay}))
+            if not hasattr(optimizer, "init"):
+                raise TypeError(f"it takes no parameters, so it must return an optax optimizer, not {optimizer!r}")
+            return optimizer
 
         def step(weights: Array, gradient: Array) -> Array:
             nonlocal state
@@ -52,10 +55,10 @@ class OptaxSubject:
                 update = jax.jit(partial(_update, optimizer), compiler_options=_QUICK)
                 update(params, state, params)
                 updates: Iterator[Any] = iter([update] * len(rates))
-            except TypeError:
-                # It takes only a number, so change the rate as optax.inject_hyperparams does.
-                state = build(lr).init(params)
-                updates = (partial(_update, build(rate)) for rate in rates)
+            except (TypeError, ValueError):
+                # It takes no schedule, so change the rate as optax.inject_hyperparams does.
+                state = build(jnp.asarray(lr)).init(params)
+                updates = (partial(_update, build(jnp.asarray(rate))) for rate in rates)
             yield step
 
 

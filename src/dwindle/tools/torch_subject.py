@@ -69,7 +69,10 @@ class TorchSubject:
 
     def build(self, weights: Array, lr: float, decay: float | None, dtype: str = "float32") -> tuple[Any, Any]:
         p = torch.nn.Parameter(torch.tensor(weights, dtype=getattr(torch, dtype), device="cpu"))
-        return p, self.make([p], lr=lr, **({} if decay is None else {"weight_decay": decay}))
+        optimizer = self.make([p], lr=lr, **({} if decay is None else {"weight_decay": decay}))
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"it returned a {type(optimizer).__name__}, but must return just the optimizer")
+        return p, optimizer
 
     @contextmanager
     def start(
@@ -118,7 +121,8 @@ class TorchSubject:
                 group = {"momentum": group["betas"][0], **group}
             cls = getattr(torch.optim, name)
             defaults = inspect.signature(cls).parameters
-            settings = {k: group[k] for k in (*keys, "maximize") if group.get(k) not in (None, defaults[k].default)}
+            given = {key: _plain(group.get(key)) for key in (*keys, "maximize")}
+            settings = {key: value for key, value in given.items() if value not in (None, defaults[key].default)}
             try:
                 theirs = trajectory(TorchSubject(partial(cls, **settings)), lr, OFF)
             except (ValueError, TypeError):
@@ -130,6 +134,13 @@ class TorchSubject:
 
 def set_rate(group: dict[str, Any], lr: float) -> None:
     group["lr"] = torch.full_like(group["lr"], lr) if torch.is_tensor(group["lr"]) else lr
+
+
+def _plain(setting: Any) -> Any:
+    """A setting as Python's own numbers, which print as code."""
+    if isinstance(setting, tuple | list):
+        return tuple(map(_plain, setting))
+    return float(f"{setting.item():.7g}") if isinstance(setting, torch.Tensor | np.floating) else setting
 
 
 def _set_gradient(optimizer: Optimizer, p: torch.Tensor, gradient: torch.Tensor) -> None:
