@@ -4,6 +4,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, prune
 
+import dwindle
 from dwindle import param_groups
 
 
@@ -41,7 +42,9 @@ def weights_of(model, *classes):
     return names & dict(model.named_parameters()).keys()
 
 
-def test_gains_and_biases_are_found_whatever_their_name_or_shape():
+@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: nn.Sequential(*map(torch.jit.script, m))])
+def test_gains_and_biases_are_found_whatever_their_name_or_shape(wrap):
     model = nn.Sequential(
         nn.Conv2d(1, 4, 1),
         nn.BatchNorm2d(4),
@@ -51,7 +54,12 @@ def test_gains_and_biases_are_found_whatever_their_name_or_shape():
         nn.MultiheadAttention(4, 2, add_bias_kv=True),
         nn.Linear(4, 1),
     )
-    assert decayed(model) == {"0.weight", "5.in_proj_weight", "5.out_proj.weight", "6.weight"}
+    assert decayed(wrap(model)) == {
+        "0.weight",
+        "5.in_proj_weight",
+        "5.out_proj.weight",
+        "6.weight",
+    }
 
 
 def test_reparametrized_layers():
@@ -95,6 +103,7 @@ def test_a_tied_embedding_follows_the_choice_whichever_use_comes_first():
 def test_spare_names_parameters_or_modules():
     assert decayed(Marking(), spare="table_*") == {"block.0.weight"}
     assert decayed(nn.Sequential(Marking()), spare=["block"]) == {"0.table_too"}
+    assert decayed(Marking(), spare=None) == {"block.0.weight", "table_too"}
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -107,6 +116,14 @@ def test_the_groups_train_and_keep_their_names(bias):
     for p, old, kept in zip(model.parameters(), before, (0.9, 1), strict=False):
         torch.testing.assert_close(p, kept * old)
     assert [g["param_names"] for g in optimizer.state_dict()["param_groups"]] == [["weight"], ["bias"] * bias]
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, dwindle.AdamW])
+def test_an_unfrozen_layer_joins_by_name(make):
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
+    optimizer = make(param_groups(model))
+    optimizer.add_param_group({"params": model[0].requires_grad_().named_parameters(prefix="0")})
+    assert [g["param_names"] for g in optimizer.param_groups] == [["1.weight"], ["1.bias"], ["0.weight", "0.bias"]]
 
 
 def test_printing_shows_what_went_where():
@@ -131,6 +148,8 @@ def test_refusals():
         param_groups(nn.Linear(2, 2).requires_grad_(False))
     with pytest.raises(ValueError, match="'wieght' matches no name"):
         param_groups(nn.Linear(2, 2), spare=["wieght"])
+    with pytest.raises(TypeError, match=r"takes names.*not a Parameter$"):
+        param_groups(model := nn.Linear(2, 2), spare=model.parameters())
 
 
 def language_model(name, **settings):

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import nn
 
 from dwindle.text import table
@@ -30,7 +32,7 @@ class Groups(list[dict[str, Any]]):
         return "\n".join((table(self.rows), *totals))
 
 
-def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iterable[str] = ()) -> Groups:
+def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iterable[str] | None = None) -> Groups:
     """One group that takes the optimizer's decay, and one with `weight_decay=0`.
 
     Spared are biases, normalization gains and other vectors, whatever the model marks, and the parameters
@@ -40,7 +42,9 @@ def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iter
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, a torch.nn.Module, not a {type(model).__name__}")
     reasons = dict.fromkeys(_marked(model), "marked by the model")
-    for pattern in [spare] if isinstance(spare, str) else spare:
+    for pattern in [spare] if isinstance(spare, str) else spare or ():
+        if not isinstance(pattern, str):
+            raise TypeError(f"spare takes names as in model.named_parameters(), not a {type(pattern).__name__}")
         named = [p for name, p in _plain_names(model) if _matches(name, pattern, anywhere=True)]
         if not named:
             raise ValueError(f"spare={pattern!r} matches no name in model.named_parameters()")
@@ -73,23 +77,30 @@ def _spared_role(model: nn.Module, name: str, p: nn.Parameter, decay_embeddings:
     # weight_norm keeps its gain as original0; the other originals stand for the tensor itself.
     path, _, leaf = _PARAMETRIZED.sub(lambda m: m[1] + "_g" * (m[2] == "0"), name).rpartition(".")
     leaf = re.sub(r"_(orig|v)$", "", leaf)  # From prune, and the older spectral_norm and weight_norm.
-    owner = model.get_submodule(path)
-    if isinstance(owner, nn.ParameterDict | nn.ParameterList):
+    owner = _class_at(model, path)
+    if issubclass(owner, nn.ParameterDict | nn.ParameterList):
         leaf = path.rpartition(".")[2] + "_" + leaf
     words = leaf.split("_")
-    embedding = isinstance(owner, nn.Embedding | nn.EmbeddingBag) or re.search(r"emb(ed|_|$)", leaf)
+    embedding = issubclass(owner, nn.Embedding | nn.EmbeddingBag) or re.search(r"emb(ed|_|$)", leaf)
     if embedding and not decay_embeddings:
         return "embedding"
-    if leaf == "weight" and isinstance(owner, _MATRICES):
+    if leaf == "weight" and issubclass(owner, _MATRICES):
         return None  # Whatever its shape: it may have one output, or have been flattened for sharding.
     if "bias" in words and "weight" not in words:
         return "bias"
-    if any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in type(owner).__mro__):
+    if any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in owner.__mro__):
         return "normalization"
     # A gain often has axes of length 1 to broadcast over, but a weight of shape (1, n) is a matrix.
     if sum(size > 1 for size in p.shape) <= 1 and not (leaf == "weight" and p.ndim == 2):
         return "vector"
     return None
+
+
+def _class_at(model: nn.Module, path: str) -> type:
+    module = attrgetter(path)(model) if path else model  # A scripted model has no get_submodule.
+    if isinstance(module, torch.jit.ScriptModule):  # Scripting keeps only the class's name.
+        return getattr(nn, module.original_name, None) or type(module.original_name, (), {})
+    return type(module)
 
 
 def _marked(model: nn.Module) -> Iterator[nn.Parameter]:
