@@ -4,6 +4,7 @@ import math
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -234,6 +235,48 @@ def test_the_optimizer_inside_accelerates_wrapper():
     assert watcher.metrics()["mean_ratio/0.weight"] == pytest.approx(1, rel=1e-3)
 
 
+def scaled_training(make, overflows=()):
+    """The metrics of one matrix, read at every step under a GradScaler."""
+    torch.manual_seed(0)
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    optimizer = make(model.parameters(), lr=1e-3, weight_decay=0.1)
+    watch(model, optimizer, every=1, log=(logged := []).append)
+    for step in range(4):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model) * (math.inf if step in overflows else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return [{key: x for key, x in metrics.items() if key.endswith(("step", "/0.weight"))} for metrics in logged]
+
+
+@pytest.mark.parametrize("overflows", [(), (1, 2)])
+@pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
+def test_a_fused_step_that_unscales_and_skips_for_itself(make, overflows):
+    expected = scaled_training(make, overflows)
+    assert len(expected) == 4 - len(overflows)
+    assert scaled_training(partial(make, fused=True), overflows) == [pytest.approx(x, rel=2e-3) for x in expected]
+
+
+@pytest.mark.filterwarnings("ignore:.*skip")
+def test_a_step_that_our_clipping_skips_passes_its_reading_on():
+    model = network()
+    optimizer = OURS(model.parameters(), max_grad_norm=1.0)
+    watcher = watch(model, optimizer)
+    (math.inf * loss_of(model)).backward()
+    optimizer.step()
+    assert not watcher.history
+    plain_step(model, optimizer)
+    assert watcher.metrics()["mean_ratio/0.weight"] == pytest.approx(1, rel=1e-3)
+
+
+def test_an_optimizer_that_chooses_its_own_rate():
+    from transformers import Adafactor
+
+    row = noise(partial(Adafactor, weight_decay=0.1), 1, std=0.5).latest[0]
+    assert (row["asked"], row["mean_ratio"]) == (None, None)
+    assert row["applied"] == pytest.approx(0.01 * 0.5 * 0.1, rel=0.05)  # Its rate is 0.01 of the weights' RMS.
+
+
 def test_odd_parameters():
     values = {"scalar": torch.tensor(2.0), "complex": torch.ones(3, 3) * 1j, "zero": torch.zeros(2, 2)}
     model = nn.ParameterDict({**values, "idle": torch.ones(2), "empty": torch.ones(0), "frozen": torch.ones(2)})
@@ -281,7 +324,7 @@ def test_global_hooks_see_only_the_real_steps():
 def test_outputs(tmp_path):
     model, logged = network(), []
     optimizer = ADAMW(param_groups(model))
-    with watch(model, optimizer, every=2, log=logged.append) as watcher:
+    with watch(model, optimizer, every=np.int64(2), log=logged.append) as watcher:
         assert watcher.metrics() == {}
         with pytest.raises(ValueError, match="no reading"):
             watcher.plot()
@@ -297,6 +340,8 @@ def test_outputs(tmp_path):
     assert [text.get_text() for text in figure.legends[0].texts] == ["0.weight", "3.weight"]
     assert list(figure.axes[0].lines[0].get_ydata()) == [metrics["norm/0.weight"] for metrics in logged]
     assert (tmp_path / "watch.png").read_bytes().startswith(b"\x89PNG")
+    legend = watcher.plot(layers=["3.*", "0.bias"]).legends[0]
+    assert [text.get_text() for text in legend.texts] == ["0.bias", "3.weight", "3.bias"]
     with pytest.raises(ValueError, match="matches no watched layer"):
         watcher.plot(layers="head*")
 
@@ -310,3 +355,5 @@ def test_refusals():
         watch(network(), optimizer)
     with pytest.raises(ValueError, match="at least 1"):
         watch(model, optimizer, every=0)
+    with pytest.raises(TypeError, match="log is 'wandb'"):
+        watch(model, optimizer, log="wandb")

@@ -1,7 +1,7 @@
 """The picture of a watch's history."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -19,16 +19,19 @@ _PANELS = (
 )
 
 
-def draw(history: Sequence[dict[str, Any]], pattern: str | None) -> Figure:
+def draw(history: Sequence[dict[str, Any]], patterns: str | Iterable[str] | None) -> Figure:
     if not history:
         raise ValueError("there is no reading to plot yet: the first comes with the optimizer's next step")
     layers = defaultdict(list)
     for row in history:
         layers[row["layer"]].append(row)
-    if pattern is None:
+    if patterns is None:
         names = [name for name, rows in layers.items() if any(row["asked"] for row in rows)] or list(layers)
-    elif not (names := [name for name in layers if fnmatchcase(name, pattern)]):
-        raise ValueError(f"layers={pattern!r} matches no watched layer; one is called {next(iter(layers))!r}")
+    else:
+        listed = [patterns] if isinstance(patterns, str) else list(patterns)
+        names = [name for name in layers if any(fnmatchcase(name, pattern) for pattern in listed)]
+        if not names:
+            raise ValueError(f"layers={patterns!r} matches no watched layer; one is called {next(iter(layers))!r}")
 
     figure = Figure(figsize=(14, 4.5), layout="constrained")
     colors = colormaps["viridis"].resampled(len(names) + 1)

@@ -17,6 +17,7 @@ from dwindle.tools.probing import OFF
 from dwindle.tools.torch_subject import TorchSubject, sandbox, set_rate
 
 SAMPLE = 2**15  # About this many elements stand for a layer.
+_LEFT_OUT = ("step", "grad_scale", "found_inf")  # What a scheduler and GradScaler set on the real optimizer.
 
 Group = dict[str, Any]
 
@@ -147,7 +148,7 @@ class Replayer:
         source, cls = self.optimizer, type(self.optimizer)
         # Optimizer.__getstate__ drops the attributes that most subclasses need for a step.
         attributes = vars(source) if cls.__getstate__ is Optimizer.__getstate__ else source.__getstate__()
-        attributes = {k: v for k, v in attributes.items() if k != "step" and not k.endswith("_hooks")}
+        attributes = {k: v for k, v in attributes.items() if k not in _LEFT_OUT and not k.endswith("_hooks")}
         memo = self._stand_ins | params | {id(source.param_groups[i]): group for i, group in groups.items()}
         twin = memo[id(source)] = cls.__new__(cls)
         memo |= {id(source.param_groups): list(groups.values()), id(source.state): defaultdict(dict, state)}
