@@ -141,6 +141,52 @@ def test_two_parameters_that_swap_their_memory(kernel):
     twin.run(1)
 
 
+def test_memory_that_only_moves_is_followed_without_a_new_plan(kernel):
+    twin = twin_of(FLOAT32, kernel).run(1)
+    plan, old = twin.optimizer._stepper.plans[None], []
+    for p in twin.params:
+        for tensor in p, *twin.optimizer.state[p].values():
+            old.append(tensor.data)
+            tensor.data = tensor.data.clone()
+    before = list(map(bits, old))
+    twin.run(1)
+    assert twin.optimizer._stepper.plans[None] is plan
+    assert list(map(bits, old)) == before
+
+
+def test_moments_that_swap_places_in_their_dict(kernel):
+    twin = twin_of(FLOAT32, kernel).run(1)
+    state = twin.optimizer.state[twin.params[0]]
+    state["exp_avg"] = state.pop("exp_avg")
+    twin.run(1)
+
+
+def test_a_parameter_that_moves_onto_another(fast_kernel):
+    runs = []
+    for cls in (dwindle.AdamW, torch.optim.AdamW):
+        flat = weights(torch.float64, fast_kernel, [(100,)])[0].detach()
+        params = [flat[:40], flat[60:]]
+        optimizer = train(cls(params, lr=0.1, weight_decay=0.5), 1)
+        params[1].data = flat[20:60]
+        train(optimizer, 1)
+        runs.append((optimizer, flat))
+    assert not any(kernel.fused for kernel in runs[0][0]._stepper.plans[None].kernels)
+    if fast_kernel == "cpu":  # On a GPU, torch's own step races.
+        assert_close(runs[0][1], runs[1][1])
+
+
+@each("stepped", [False, True])
+def test_a_negated_view_among_parameters_that_look_alike(stepped, kernel):
+    params = weights(device=kernel, shapes=[(4,)] * 3)
+    optimizer = train(dwindle.AdamW(params), int(stepped))
+    params[2] = optimizer.param_groups[0]["params"][2] = torch._neg_view(params[2].detach().clone())
+    optimizer.state[params[2]] = {key: t.clone() for key, t in optimizer.state[params[0]].items()}
+    fill(params, 0)
+    params[2].grad = params[0].grad.clone()
+    with pytest.raises(RuntimeError, match=r"parameter 2 .* negated"):
+        optimizer.step()
+
+
 def test_a_storage_that_is_freed_and_filled_again(kernel):
     twin = twin_of(FLOAT32, kernel).run(1)
     p = twin.params[0]

@@ -28,7 +28,7 @@ from dwindle.kernels.table import (
     SIZE,
     Entry,
     Settings,
-    tabulate,
+    Table,
 )
 from dwindle.kernels.vectors import I32, I64, TYPES, Lanes, add_lanes
 
@@ -50,15 +50,16 @@ class CpuKernel:
         self, variant: Variant, device: torch.device, entries: list[Entry], addresses: np.ndarray, settings: Settings
     ) -> None:
         self.variant, self.entries, self.settings = variant, entries, settings
-        rows, pieces = tabulate(entries, addresses, settings, PIECE)
+        table = Table(entries, addresses, settings, PIECE)
+        rows, pieces, self.relocate = table.rows, table.pieces, table.relocate
         cost = np.minimum(rows.ravel()[pieces[:, 0] + SIZE] - pieces[:, 1], PIECE) + TENSOR_COST
         # Few enough tasks for each to be a long run of memory, and enough for many threads to finish together.
         task = np.cumsum(cost) // max(SMALLEST_TASK, min(cost.sum() // 64, PIECE), cost.sum() // MOST_TASKS)
-        tasks = np.append(np.flatnonzero(np.diff(task, prepend=-1)), len(pieces)).astype(np.int64)
+        tasks = np.concatenate([[0], np.flatnonzero(task[1:] != task[:-1]) + 1, [len(pieces)]], dtype=np.int64)
         self.sums = np.zeros(len(tasks) - 1)
         self.tables = (tasks, pieces, rows, addresses, settings.table, self.sums)  # Kept alive for their addresses.
         self.job = np.zeros(NEXT + 8, np.int64)
-        self.job[: SUMS_AT + 1] = len(self.sums), *(table.ctypes.data for table in self.tables)
+        self.job[: SUMS_AT + 1] = len(self.sums), *(array.ctypes.data for array in self.tables)
         self.cells, self.job_at = self.job.data, self.job.ctypes.data
         self.most_threads = int(cost.sum() // SMALLEST_TASK)
         self.stepper = _stepper(variant)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dwindle.kernels import queued, triton_device, triton_source
 from dwindle.kernels.element import BITS, Shared, Variant
-from dwindle.kernels.table import GRAD, Entry, Settings, tabulate
+from dwindle.kernels.table import GRAD, Entry, Settings, Table
 
 # Fusing a multiply with an add would round differently from the CPU.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -60,7 +60,8 @@ class CudaKernel:
         self, variant: Variant, device: torch.device, entries: list[Entry], addresses: np.ndarray, settings: Settings
     ) -> None:
         self.variant, self.device, self.entries, self.settings = variant, device, entries, settings
-        rows, pieces = tabulate(entries, addresses, settings, triton_device.PIECE.value)
+        self.on_host = Table(entries, addresses, settings, triton_device.PIECE.value)
+        rows, pieces = self.on_host.rows, self.on_host.pieces
         first, last = entries[0].grad, entries[-1].grad
         rows[:, GRAD] -= first  # Only the gradients' addresses change, so only they are sent again.
         self.changing = queued.Mirror([settings.table, addresses[first : last + 1]], device)
@@ -94,6 +95,11 @@ class CudaKernel:
             self.stepping.launch(self.rows, self.pieces, self.grads, self.table, *shared, self.skipped)
             if queued.is_capturing():
                 queued.keep_for_replay(self.memory, [tensors[i] for entry in self.entries for i in entry.tallies])
+
+    def relocate(self) -> None:
+        self.on_host.relocate()
+        with self._current():
+            self.rows.copy_(queued.upload(self.on_host.rows, self.device))
 
     @contextmanager
     def _current(self) -> Iterator[None]:

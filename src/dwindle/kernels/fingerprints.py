@@ -33,20 +33,21 @@ def is_backed(tensor: Tensor) -> bool:
     return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
 
-def overlapping(owned: list[tuple[Tensor, int]]) -> set[int]:
-    """The owners of tensors whose memory overlaps another's."""
-    runs = [
-        (at, at + (t.nbytes if t.is_contiguous() else span(t) * t.itemsize), owner)
-        for t, owner in owned
-        if type(t) in PLAIN and (t.is_cpu or t.device.type != "xla") and (at := t.data_ptr())
-    ]
-    found, reach, holder = set(), 0, 0
-    for start, end, owner in sorted(runs):
-        if start < reach:
-            found |= {holder, owner}
-        if end > reach:
-            reach, holder = end, owner
-    return found
+def extents(tensors: list[Tensor]) -> tuple[np.ndarray, np.ndarray]:
+    """Each tensor's address and the bytes that it spans, or zeros where it has no memory of its own."""
+    starts = [t.data_ptr() if type(t) in PLAIN and (t.is_cpu or t.device.type != "xla") else 0 for t in tensors]
+    sizes = [at and span(t) * t.itemsize for t, at in zip(tensors, starts, strict=True)]
+    return np.array(starts, np.int64), np.array(sizes, np.int64)
+
+
+def overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The positions of those extents that overlap another."""
+    order = starts.argsort()
+    order = order[sizes[order] > 0]
+    begins = starts[order]
+    ends = begins + sizes[order]
+    late = begins[1:] < np.maximum.accumulate(ends)[:-1]
+    return np.union1d(order[1:][late], order[:-1][ends[:-1] > begins[1:]]) if late.any() else order[:0]
 
 
 def python_reader(out: np.ndarray) -> Reader:

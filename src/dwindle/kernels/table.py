@@ -53,7 +53,7 @@ class Kernel(Protocol):
     """Steps some entries of one variant on one device.
 
     It is built as `Kernel(variant, device, entries, addresses, settings)`. The two last are refilled in place
-    before each step, and only the gradients' addresses may change.
+    before each step, and `relocate` is called if any address but a gradient's has changed.
     """
 
     fused: ClassVar[bool]  # It works through the addresses.
@@ -64,19 +64,27 @@ class Kernel(Protocol):
 
     def step(self, tensors: Sequence[Tensor]) -> None: ...
 
+    def relocate(self) -> None: ...
+
 
 # A fused kernel has one row for each entry: these columns, and then the addresses of its arrays and tallies.
 GRAD, SETTINGS, PLACE, SIZE, PIECES, DONE, ADDRESSES = range(7)
 
 
-def tabulate(
-    entries: Sequence[Entry], addresses: np.ndarray, settings: Settings, piece: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, and for each run of `piece` elements the offset of its row and its first element."""
-    width = settings.table.shape[1]
-    counts = np.array([max(1, -(-entry.size // piece)) for entry in entries])  # An empty tensor counts steps too.
-    heads = [(e.grad, (e.group + 1) * width, e.place, e.size, n, 0) for e, n in zip(entries, counts, strict=True)]
-    rows = np.hstack([np.array(heads, np.int64), addresses[[e.arrays + e.tallies for e in entries]]])
-    owners = np.repeat(np.arange(len(entries)), counts)
-    starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * piece
-    return rows, np.stack([owners * rows.shape[1], starts], axis=1).astype(np.int64)
+class Table:
+    """The `rows`, and in `pieces`, for each run of `piece` elements, the offset of its row and its first element."""
+
+    def __init__(self, entries: Sequence[Entry], addresses: np.ndarray, settings: Settings, piece: int) -> None:
+        grads, groups, places, sizes, arrays, tallies = (np.array(x, np.int64) for x in zip(*entries, strict=True))
+        counts = np.maximum(1, -(-sizes // piece))  # An empty tensor counts steps too.
+        self.addresses, self.written = addresses, np.concatenate([arrays, tallies], axis=1)
+        self.rows = np.zeros((len(entries), ADDRESSES + self.written.shape[1]), np.int64)
+        self.rows.T[:DONE] = grads, (groups + 1) * settings.table.shape[1], places, sizes, counts
+        self.relocate()
+        owners = np.arange(len(entries)).repeat(counts)
+        self.pieces = np.empty((len(owners), 2), np.int64)
+        self.pieces[:, 0] = owners * self.rows.shape[1]
+        self.pieces[:, 1] = (np.arange(len(owners)) - (counts.cumsum() - counts)[owners]) * piece
+
+    def relocate(self) -> None:
+        self.rows[:, ADDRESSES:] = self.addresses[self.written]

@@ -145,6 +145,9 @@ class TensorKernel:
         for entries in alike.values():
             self._step_alike(entries, tensors, rows[entries[0].group + 1], rows[0])
 
+    def relocate(self) -> None:
+        """It keeps no addresses."""
+
     def _active(self) -> list[Entry]:
         present = (self.addresses != ABSENT).tolist()
         return [entry for entry in self.entries if present[entry.grad]]

@@ -81,7 +81,7 @@ def step_during(optimizer: "Optimizer", loss: Tensor) -> None:
             plan = stepper.plans.get(place)
             if not (plan and plan.bind([param], state)):
                 checked_layout(param, stepper.members[place], state)
-        if fingerprints.overlapping([(shards.local(param), place) for place, param in trained]):
+        if fingerprints.overlapping(*fingerprints.extents([shards.local(param) for _, param in trained])).size:
             raise RuntimeError(
                 f"two parameters share memory, so one would move while the other is still needed{INSTEAD}"
             )

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dwindle.kernels import fingerprints
 from dwindle.kernels.fingerprints import PLAIN
+from dwindle.kernels.queued import is_capturing
 from dwindle.kernels.table import ABSENT, Entry, Kernel, Settings
 from dwindle.kernels.tensor import SerialKernel
 from dwindle.optim import shards, storage
@@ -77,6 +78,7 @@ class Plan:
     def _entries(self, tensors: list[Any], params: list[Tensor], state: Any, kinds: list[Kind]) -> list[list[Entry]]:
         """Those of each kind."""
         states = list(map(state.get, params, repeat(NO_STATE)))
+        self.keys = list(map(tuple, states))
         starts = list(accumulate(map(len, states), initial=len(params)))
         entries, next_count = [], starts[-1]
         for layout, indices in kinds:
@@ -102,8 +104,10 @@ class Plan:
         settings: Settings,
     ) -> dict[shards.Spread, list[Kernel]]:
         # Threads would race over memory that two parameters share.
-        written = [(tensors[at], e.grad) for e in chain.from_iterable(entries) for at in e.arrays + e.tallies]
-        tangled = fingerprints.overlapping(written)
+        owners = {at: e.grad for e in chain.from_iterable(entries) for at in e.arrays + e.tallies}
+        self.written = np.array(list(owners), np.int64)
+        starts, self.sizes = fingerprints.extents([tensors[at] for at in owners])
+        tangled = {owners[at] for at in self.written[fingerprints.overlapping(starts, self.sizes)].tolist()}
         sorts: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
         for (layout, (i, *_)), rows in zip(kinds, entries, strict=True):
             where = layout.variant, tensors[i].device, shards.spread_of(params[i])
@@ -123,14 +127,14 @@ class Plan:
         if len(tensors) != len(self.prints):
             return None
         self.read(tensors)
-        if self.fixed.tobytes() != self.fixed_bytes:
-            return None
         odd: list[int] = []
         if self.prints.tobytes() != self.print_bytes:
             changed = (self.prints != self.expected) & (self.prints != ABSENT)
             odd = (np.flatnonzero(changed) - self.grads_at).tolist()
             if odd and odd[0] < 0:
                 return None
+        if self.fixed.tobytes() != self.fixed_bytes and not self._relocate(tensors, params, state):
+            return None
         moving = [p for p, g in zip(params, grads) if g is not None and not g.is_neg()]  # noqa: B905
         if len(moving) != len(params) or self.complex:
             lazy = [i for i, g in enumerate(grads) if g is not None and (g.is_neg() or (self.complex and g.is_conj()))]
@@ -146,6 +150,23 @@ class Plan:
                 if self.layouts[i].kernel.fused and self.prints[self.grads_at + i] != self.expected[self.grads_at + i]:
                     raise RuntimeError(f"the gradient of {self.members[i].name} cannot be copied to a plain tensor")
         return tensors, moving
+
+    def _relocate(self, tensors: list[Any], params: list[Tensor], state: Any) -> bool:
+        """Follow tensors that have moved in memory, if that is all that has changed."""
+        if is_capturing() or not np.array_equal(self.prints[: self.grads_at], self.expected[: self.grads_at]):
+            return False
+        moved = np.flatnonzero(self.fixed != np.frombuffer(self.fixed_bytes, np.int64)).tolist()
+        if any(tensors[at].is_neg() or tensors[at].is_conj() for at in moved):
+            return False
+        if list(map(tuple, map(state.get, params, repeat(NO_STATE)))) != self.keys:
+            return False
+        if fingerprints.overlapping(self.fixed[self.written], self.sizes).size:
+            return False
+        self.fixed_bytes = bytes(len(self.fixed_bytes))  # An interrupted move must not pass for none.
+        for kernel in self.kernels:
+            kernel.relocate()
+        self.fixed_bytes = self.fixed.tobytes()
+        return True
 
     def squares(self, tensors: list[Any]) -> Any:
         """The sum of the squared gradients, over all shards. It is a tensor if the host would have to wait for it."""
