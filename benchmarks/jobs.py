@@ -1,6 +1,7 @@
 """What is timed. A job has contenders, and each makes, from float32 parameters, the call that a user would make."""
 
 import copy
+import io
 import os
 from functools import partial
 from importlib import import_module
@@ -81,6 +82,23 @@ def compiled(params):
     return torch.compile(lambda: optimizer.step())
 
 
+def in_backward(params, ours):
+    """The backward pass of a sum, with the steps inside it. torch's way is an optimizer and a hook for each tensor."""
+    losses = []
+
+    def forward():
+        losses.append(torch.stack([param.sum() for param in params]).sum())
+
+    for param in params:
+        param.grad = None
+        if not ours:
+            own = torch.optim.AdamW([param], fused=True)
+            param.register_post_accumulate_grad_hook(lambda p, own=own: (own.step(), setattr(p, "grad", None))[1])
+    backward = dwindle.AdamW(params).step_in_backward if ours else torch.Tensor.backward
+    forward()
+    return lambda: backward(losses.pop()), lambda: losses or forward()
+
+
 def modes(cls, fused=True, **settings):
     ways = {"torch default": {}, "torch foreach": {"foreach": True}} | (
         {"torch fused": {"fused": True}} if fused else {}
@@ -117,6 +135,17 @@ def load(cls, optimizer, params):
     return lambda: optimizer.load_state_dict(prepare(saved))
 
 
+def save(cls, optimizer, params):
+    file = io.BytesIO()
+    return lambda: torch.save(optimizer.state_dict(), file), lambda: file.seek(0)
+
+
+def moved(cls, optimizer, params):
+    """A step after a parameter's memory was replaced, as offloading does."""
+    smallest = min(params, key=torch.numel)
+    return optimizer.step, lambda: setattr(smallest, "data", smallest.data.clone())
+
+
 BF16, MOMENTUM = torch.bfloat16, {"momentum": 0.9, "weight_decay": 1e-4}
 JOBS = {
     "AdamW": {"dwindle": stepping(dwindle.AdamW), **modes(torch.optim.AdamW)},
@@ -137,6 +166,18 @@ JOBS = {
         }
         for name in ("NAdam", "RAdam", "Adagrad", "RMSprop")
     },
+    **{
+        f"AdamW, {name}": {
+            "dwindle": stepping(dwindle.AdamW, dtype, **ours),
+            "torch fused": stepping(torch.optim.AdamW, dtype, fused=True, **theirs),
+        }
+        for name, dtype, ours, theirs in (
+            ("amsgrad", torch.float32, {"amsgrad": True}, {"amsgrad": True}),
+            ("cautious decay", torch.float32, {"cautious_decay": True}, {}),
+            ("bfloat16 moments", torch.float32, {"moments": "bfloat16"}, {}),
+            ("float64", torch.float64, {}, {}),
+        )
+    },
     "clip": {"dwindle": stepping(dwindle.AdamW, max_grad_norm=1.0), "torch clip + fused": clipped},
     "clip, compact": {
         "dwindle": stepping(dwindle.AdamW, max_grad_norm=1.0, moments="compact"),
@@ -156,12 +197,18 @@ JOBS = {
             "dwindle": stepping(dwindle.AdamW, BF16, **settings),
             "torch master copies": master_copies,
         }
-        for name, settings in (("compact", {"moments": "compact"}), ("32 bits", {"weight_bits": 32}))
+        for name, settings in (
+            ("compact", {"moments": "compact"}),
+            *((f"{n} bits", {"weight_bits": n}) for n in (24, 32)),
+        )
     },
     "float16": {"dwindle": stepping(dwindle.AdamW, torch.float16), "torch master copies": master_copies},
     "tensor path": {"dwindle": tensor_path, "torch per tensor": stepping(torch.optim.AdamW, foreach=False)},
+    "step_in_backward": {"dwindle": partial(in_backward, ours=True), "torch hooks": partial(in_backward, ours=False)},
+    "step after a move": chore(moved),
     "zero_grad": chore(zero_grad),
     "state_dict": chore(lambda cls, optimizer, params: optimizer.state_dict),
+    "state_dict and torch.save": chore(save),
     "load_state_dict": chore(load),
     "construct": chore(lambda cls, optimizer, params: lambda: cls(params)),
     "construct and first step": chore(lambda cls, optimizer, params: lambda: cls(params).step()),

@@ -20,7 +20,7 @@ from models import MODELS, TENFOLD, TUNED, UNTUNED
 RESULTS = Path(__file__).parent / "results" / "step.csv"
 KEY = ("device", "threads", "model", "job")
 BANDWIDTH = "memory bandwidth"  # The time that 28 bytes a parameter take, at the best rate of a simple loop.
-EVERYDAY = ["AdamW", "clip", "bfloat16", "zero_grad", "state_dict", "load_state_dict", "construct and first step"]
+EVERYDAY = ["AdamW", "clip", "bfloat16"]
 
 
 def parameters(model, device):
@@ -86,9 +86,10 @@ def measure(model, job, device, seconds):
     torch.compiler.reset()  # Past a few compilations of one function, torch stops compiling it.
     rivals, results = dict((JOBS | PEER_JOBS)[job]), {}
     ours = enter(rivals.pop("dwindle"), model, job, device)
+    tuned = model not in UNTUNED | TENFOLD
     for name, contender in rivals.items():
-        if model in TENFOLD and name in ("torch default", "torch foreach"):
-            continue  # They take seconds there, and are never torch's best.
+        if name in ("torch default", "torch foreach") and "torch fused" in rivals and (job != "AdamW" or not tuned):
+            continue  # They take long, and are never torch's best.
         try:
             results[name] = race([enter(contender, model, job, device), ours], device, seconds)
         except Exception as error:
@@ -126,8 +127,8 @@ def main():
         "main": (tuned, list(JOBS)),
         # On a CPU, torch takes minutes to compile its step for hundreds of tensors.
         "peers": (tuned[1:], list(PEER_JOBS)) if gpu else (["LoRA", "GPT-2"], list(PEER_JOBS)[:-1]),
-        "untuned": (list(UNTUNED), EVERYDAY),
-        "tenfold": (list(TENFOLD), EVERYDAY[:3]),
+        "untuned": (list(UNTUNED), list(JOBS)),
+        "tenfold": (list(TENFOLD), EVERYDAY),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", default=["main", "peers"], help=f"any of {', '.join(suites)}")
