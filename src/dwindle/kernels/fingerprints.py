@@ -26,8 +26,7 @@ def span(tensor: Tensor) -> int:
 
 def is_backed(tensor: Tensor) -> bool:
     """Whether the storage holds every element. It may have been freed or shrunk."""
-    count = span(tensor)
-    if not count or not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.is_cuda) or not (count := span(tensor)):
         return True
     needed = (tensor.storage_offset() + count) * tensor.itemsize
     return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
@@ -52,7 +51,8 @@ def overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def python_reader(out: np.ndarray) -> Reader:
     def read(tensors: list[Any]) -> None:
-        out.T[:] = np.array([_fingerprint(tensor) for tensor in tensors], np.int64).reshape(-1, 2)
+        if tensors:
+            out[0], out[1] = zip(*map(_fingerprint, tensors), strict=True)
 
     return read
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from dwindle import formats
 from dwindle.kernels import tensor_program
@@ -160,13 +161,13 @@ class TensorKernel:
         prepared = program.prepare(tally=tallies, setting=settings, shared=shared)
         for batch in self._batches(entries, tensors):
             columns, joined = list(zip(*[piece.views for piece in batch], strict=True)), len(batch) > 1
-            *codes, grad = (load(torch.cat(column) if joined else column[0]) for column in columns)
+            *codes, grad = (load(_flatten_dense_tensors(column) if joined else column[0]) for column in columns)
             sizes = [piece.views[0].numel() for piece in batch]
             noise = self._noise(batch, sizes, int(tallies[0]), grad) if self.variant.stochastic else ()
             for column, code in zip(columns, program.run(prepared, codes, grad, noise), strict=False):
                 if code is not column[0]:
                     code = unload(code, column[0].dtype)
-                    torch._foreach_copy_(column, code.split_with_sizes(sizes) if joined else [code])
+                    torch._foreach_copy_(column, _unflatten_dense_tensors(code, column) if joined else [code])
         for i, at in enumerate(program.tallies):
             counts = [tensors[entry.tallies[i]] for entry in entries]
             torch._foreach_copy_(counts, [counts[0].fill_(prepared[at])] * len(counts))
@@ -175,11 +176,13 @@ class TensorKernel:
         batch: list[Piece] = []
         room = limit = piece_size(self.device) // JOINED
         for entry in entries:
-            start = 0
-            for views in pieces([tensors[i] for i in (*entry.arrays, entry.grad)]):
+            start, whole = 0, [tensors[i] for i in (*entry.arrays, entry.grad)]
+            # Making flat views of a small tensor takes longer than its arithmetic.
+            small = entry.size <= limit // 2 and not whole[0].is_complex() and whole[0].is_contiguous()
+            for views in [whole] if small else pieces(whole):
                 piece, size = Piece(views, entry.place, start), views[0].numel()
                 start += size
-                if views[0].dim() != 1 or size > limit // 2:
+                if not small and (views[0].dim() != 1 or size > limit // 2):
                     yield [piece]
                     continue
                 if size > room:
