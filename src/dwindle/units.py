@@ -20,17 +20,6 @@ UNITS = ("torch", "paper", "normalized", "timescale")
 KEYWORDS = {"weight_decay": "torch", "decay": "paper", "normalized_decay": "normalized", "timescale": "timescale"}
 
 
-class MissingQuantity(ValueError):
-    """A conversion needs the quantity `name`, which is "lr" or "steps"."""
-
-    def __init__(self, name: str, unit: str) -> None:
-        super().__init__(name, unit)
-        self.name, self.unit = name, unit
-
-    def __str__(self) -> str:
-        return f"the {self.unit} unit needs {self.name}"
-
-
 def to_paper(value: float, unit: str, *, lr: float | None = None, steps: float | None = None) -> float:
     """The λ that `value` stands for."""
     return _reciprocal(value) if unit == "timescale" else value * _size(unit, lr, steps)
@@ -44,11 +33,11 @@ def from_paper(decay: float, unit: str, *, lr: float | None = None, steps: float
 def _size(unit: str, lr: float | None, steps: float | None) -> float:
     if unit == "torch":
         if lr is None:
-            raise MissingQuantity("lr", unit)
+            raise ValueError("the torch unit needs lr")
         return lr
     if unit == "normalized":
         if steps is None:
-            raise MissingQuantity("steps", unit)
+            raise ValueError("the normalized unit needs steps")
         return 1 / math.sqrt(steps)
     if unit == "paper":
         return 1.0
