@@ -39,17 +39,17 @@ def _block(*dtypes: str) -> int:
 
 
 class Launcher:
-    """Launches a Triton kernel. After the first time it skips Triton's dispatch, which is most of a small step."""
+    """Launches a Triton kernel without Triton's dispatch, which hashes every argument. `constants` are in order."""
 
     def __init__(self, kernel: Any, programs: int, constants: dict[str, Any]) -> None:
         self.kernel, self.grid, self.constants = kernel, (programs, 1, 1), constants
         self.compiled: Any = None
 
     def launch(self, *pointers: Tensor) -> None:
-        if self.compiled is not None:
-            self.compiled(*pointers, *self.constants.values())
-        elif built := self.kernel[self.grid](*pointers, **self.constants, **OPTIONS):  # The interpreter builds none.
-            self.compiled = built[self.grid]
+        if self.compiled is None:
+            built = self.kernel.warmup(*pointers, grid=self.grid, **self.constants, **OPTIONS)
+            self.compiled = (built or self.kernel)[self.grid]  # The interpreter builds nothing.
+        self.compiled(*pointers, *self.constants.values())
 
 
 class CudaKernel:
