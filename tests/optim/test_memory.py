@@ -175,6 +175,40 @@ def test_a_parameter_that_moves_onto_another(fast_kernel):
         assert_close(runs[0][1], runs[1][1])
 
 
+def test_parameters_that_stop_sharing_memory_return_to_the_fused_kernel(fast_kernel):
+    a, b = weights(device=fast_kernel, shapes=[(4,)] * 2)
+    b.data = a.data
+    optimizer = train(dwindle.AdamW([a, b]), 1)
+    b.data = b.data.clone()
+    assert all(kernel.fused for kernel in train(optimizer, 1)._stepper.plans[None].kernels)
+
+
+def tied_across_groups(cls, device, **second):
+    a, b, c, d = weights(torch.float64, device, [(4,), (4,), (4,), (2,)])
+    optimizer = cls([{"params": [a]}, {"params": [c, b, d], **second}], lr=0.1, foreach=False)
+    optimizer.param_groups[1]["params"][0] = a
+    return optimizer
+
+
+def test_a_parameter_put_into_a_second_group(kernel):
+    runs = [train(tied_across_groups(cls, kernel, maximize=True), 2) for cls in (dwindle.AdamW, torch.optim.AdamW)]
+    assert_close(*map(params_of, runs))
+
+
+def test_one_state_that_is_needed_in_two_forms_is_refused(kernel):
+    tied, shared = tied_across_groups(dwindle.AdamW, kernel, moments="bfloat16"), dwindle.AdamW(weights(device=kernel))
+    shared.state.update(dict.fromkeys(params_of(shared), {}))  # noqa: RUF024
+    for optimizer in tied, shared:
+        before = snapshot(optimizer)
+        with pytest.raises(ValueError, match="one state"):
+            train(optimizer, 1)
+        assert snapshot(optimizer) == before
+
+
+def test_an_empty_matrix_among_small_ones(kernel):
+    Twin(ADAMW, weights(device=kernel, shapes=[(2, 3), (0, 3), (3,)])).run(2)
+
+
 @each("stepped", [False, True])
 def test_a_negated_view_among_parameters_that_look_alike(stepped, kernel):
     params = weights(device=kernel, shapes=[(4,)] * 3)

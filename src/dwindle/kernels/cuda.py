@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,8 @@ class Launcher:
     def launch(self, *pointers: Tensor) -> None:
         if self.compiled is None:
             built = self.kernel.warmup(*pointers, grid=self.grid, **self.constants, **OPTIONS)
-            self.compiled = (built or self.kernel)[self.grid]  # The interpreter builds nothing.
+            # The interpreter builds nothing.
+            self.compiled = built[self.grid] if built else partial(self.kernel[self.grid], **OPTIONS)
         self.compiled(*pointers, *self.constants.values())
 
 
@@ -72,7 +74,6 @@ class CudaKernel:
         self.done = torch.zeros((), dtype=torch.int64, device=device)
         self.stepping = Launcher(triton_device.step, len(pieces), step_constants(variant))
         self.summing = Launcher(triton_device.squares, len(pieces), squares_constants(variant))
-        self.memory = self.rows, self.pieces, self.changing.words, self.sums, self.done
         self.stream: Any = None
         self.skipped = queued.skip_flag(settings, device) if variant.method.clipped else self.done  # Then unused.
 
@@ -98,8 +99,12 @@ class CudaKernel:
 
     def relocate(self) -> None:
         self.on_host.relocate()
-        with self._current():
-            self.rows.copy_(queued.upload(self.on_host.rows, self.device))
+        # A new table, since a CUDA graph may go on reading the old one.
+        self.rows, self.stream = queued.upload(self.on_host.rows, self.device), None
+
+    @property
+    def memory(self) -> tuple[Tensor, ...]:
+        return self.rows, self.pieces, self.changing.words, self.sums, self.done
 
     @contextmanager
     def _current(self) -> Iterator[None]:

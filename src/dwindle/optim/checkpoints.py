@@ -6,7 +6,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from copy import deepcopy
-from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -34,12 +33,11 @@ def finish(state_dict: dict[str, Any]) -> dict[str, Any]:
             group.pop(key, None)
         if "clock" in group:
             group["clock"] = int(group["clock"])
-    values = chain.from_iterable(
-        held.values() for held in state_dict.get("state", {}).values() if isinstance(held, dict)
-    )
-    if min(map(getattr, values, repeat("itemsize"), repeat(4)), default=4) < 4:
+    states = [state for state in state_dict.get("state", {}).values() if isinstance(state, dict)]
+    tensors = (value for state in states for value in state.values() if isinstance(value, Tensor))
+    if any(tensor.itemsize < 4 for tensor in tensors):
         state_dict["format_version"] = FORMAT_VERSION
-        for key, state in state_dict["state"].items() if shards.process_count() else ():
+        for key, state in state_dict["state"].items():
             if isinstance(state, dict):
                 state_dict["state"][key] = {name: shards.sendable(value) for name, value in state.items()}
     return state_dict

@@ -64,8 +64,10 @@ def checked_layout(param: Tensor, member: Member, state: Any) -> Layout:
 
 def checked_kinds(params: list[Tensor], members: Sequence[Member], state: Any, reader: MakeReader) -> list[Kind]:
     """The parameters that have a gradient, and those that could take one as they are, like a mixture's experts."""
+    homes = list(map(id, map(state.get, params, params)))  # Equal for parameters that would share their state.
+    shared = len(set(homes)) < len(homes)  # Then making one ready changes another.
     kinds = []
-    for indices in _alike(params, members, state, reader):
+    for indices in ([i] for i in range(len(params))) if shared else _alike(params, members, state, reader):
         param, member = params[indices[0]], members[indices[0]]
         if param.grad is not None:
             kinds.append(Kind(checked_layout(param, member, state), indices))
@@ -76,26 +78,38 @@ def checked_kinds(params: list[Tensor], members: Sequence[Member], state: Any, r
                 continue  # It is an error only once the parameter has to move.
             if storage.is_ready(param, state.get(param, NO_STATE), layout):
                 kinds.append(Kind(layout, indices))
+    if shared:
+        _refuse_clashes(kinds, homes, params, members)
     return kinds
+
+
+def _refuse_clashes(kinds: list[Kind], homes: list[int], params: list[Tensor], members: Sequence[Member]) -> None:
+    needs: dict[int, tuple[int, object]] = {}
+    for layout, (i,) in kinds:
+        need = layout.arrays, layout.variant.tally, layout.tally_device, params[i].shape, params[i].stride()
+        first, needed = needs.setdefault(homes[i], (i, need))
+        if needed != need:
+            raise ValueError(
+                f"{members[first].name} and {members[i].name} have one state, and need it in different forms: "
+                "list each parameter in one group, and give each its own state"
+            )
 
 
 def make_ready(kind: Kind, params: list[Tensor], members: Sequence[Member], state: Any) -> None:
     layout, first = kind.layout, params[kind.indices[0]]
-    old = state.get(first, NO_STATE)
-    if storage.is_ready(first, old, layout):
+    if storage.is_ready(first, state.get(first, NO_STATE), layout):
         return
-    blank = not old and not layout.variant.method.rule.starts
-    for i in kind.indices:
-        param, held = params[i], state[params[i]]
-        if blank and param is not first:
-            held.update(storage.blank_like(old))
-            continue
-        new = storage.made_ready(param, held, layout, members[i].group)
+    # State that starts from nothing is made once, and then copied.
+    made = 1 if not state.get(first) and not layout.variant.method.rule.starts else len(kind.indices)
+    for i in kind.indices[:made]:
+        param = params[i]
+        new = storage.made_ready(param, state.get(param, NO_STATE), layout, members[i].group)
         if not storage.is_ready(param, new, layout):  # A kernel trusts the layout of whatever is planned.
             raise RuntimeError(f"cannot make state that lies beside a {type(param).__name__} on {param.device}")
-        held.clear()
-        held.update(new)
-        old = new
+        state[param].clear()
+        state[param].update(new)
+    for i in kind.indices[made:]:
+        state[params[i]].update(storage.blank_like(new, layout))
 
 
 def reader_for(params: list[Tensor]) -> MakeReader:
@@ -113,7 +127,7 @@ def _alike(params: list[Tensor], members: Sequence[Member], state: Any, reader: 
     marks = np.zeros((2, len(tensors)), np.int64)
     reader(marks)(tensors)
     addresses, prints = marks.tolist()
-    # A fingerprint says all about a tensor only if it has an address and is not a lazy view.
+    # A fingerprint says all about a tensor only if it has an address and is no lazy view. Those are too rare to sort.
     lazy = any(t.is_neg() or t.is_conj() for t, address in zip(tensors, addresses, strict=True) if address > 0)
     found: dict[object, list[int]] = defaultdict(list)
     end = 0
@@ -122,6 +136,6 @@ def _alike(params: list[Tensor], members: Sequence[Member], state: Any, reader: 
         if lazy or 0 in addresses[start:end]:
             found[i].append(i)
             continue
-        waits_for = tensors[start + 1] is None and param.requires_grad and (getattr(param, "grad_dtype", None),)
-        found[id(members[i].method), waits_for, shards.is_flattened(param), *held, *prints[start:end]].append(i)
+        awaited = (param.requires_grad, getattr(param, "grad_dtype", None)) if tensors[start + 1] is None else None
+        found[id(members[i].method), awaited, shards.is_flattened(param), *held, *prints[start:end]].append(i)
     return list(found.values())

@@ -57,7 +57,15 @@ class Plan:
         self.fixed, self.prints = self.marks[0, : self.grads_at], self.marks[1]
         self.fixed_bytes, self.print_bytes = self.fixed.tobytes(), self.prints.tobytes()
 
-        self.spreads = self._kernels(tensors, params, kinds, self._entries(tensors, params, state, kinds), settings)
+        self.keys = _keys(params, state)
+        entries = self._entries(tensors, kinds)
+        # Threads would race over memory that two parameters share. A parameter is known by its gradient's position.
+        owners = {at: entry.grad for entry in chain.from_iterable(entries) for at in entry.arrays + entry.tallies}
+        self.written = np.array(list(owners), np.int64)
+        starts, self.sizes = fingerprints.extents([tensors[at] for at in owners])
+        self.tangled = {owners[at] for at in self.written[fingerprints.overlapping(starts, self.sizes)].tolist()}
+
+        self.spreads = self._kernels(tensors, params, kinds, entries, settings)
         self.kernels = list(chain.from_iterable(self.spreads.values()))
         self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)
         self.device = tensors[min(self.layouts, default=0)].device if params else storage.CPU
@@ -75,19 +83,15 @@ class Plan:
             return [*map(shards.local, chain(params, held)), *self.counts, *map(shards.local_like, params, grads)]
         return [*params, *held, *self.counts, *grads]
 
-    def _entries(self, tensors: list[Any], params: list[Tensor], state: Any, kinds: list[Kind]) -> list[list[Entry]]:
+    def _entries(self, tensors: list[Any], kinds: list[Kind]) -> list[list[Entry]]:
         """Those of each kind."""
-        states = list(map(state.get, params, repeat(NO_STATE)))
-        self.keys = list(map(tuple, states))
-        starts = list(accumulate(map(len, states), initial=len(params)))
-        entries, next_count = [], starts[-1]
+        starts = list(accumulate(map(len, self.keys), initial=len(self.keys)))
+        entries, counts = [], iter(range(starts[-1], self.grads_at))  # In the order in which `_add_counts` made them.
         for layout, indices in kinds:
             first, members = tensors[indices[0]], [self.members[i] for i in indices]
-            at: dict[str, Sequence[int]] = {
-                key: [starts[i] + offset for i in indices] for offset, key in enumerate(states[indices[0]])
-            }
+            at = {key: [starts[i] + offset for i in indices] for offset, key in enumerate(self.keys[indices[0]])}
             if "step" not in at:
-                at["step"] = range(next_count, next_count := next_count + len(indices))
+                at["step"] = [next(counts) for _ in indices]
             size = first.numel() * (2 if first.is_complex() else 1)
             arrays = zip(indices, *(at[key] for key in layout.arrays), strict=True)
             tallies = zip(*(at[key] for key in layout.variant.tallies), strict=True)
@@ -103,21 +107,17 @@ class Plan:
         entries: list[list[Entry]],
         settings: Settings,
     ) -> dict[shards.Spread, list[Kernel]]:
-        # Threads would race over memory that two parameters share.
-        owners = {at: e.grad for e in chain.from_iterable(entries) for at in e.arrays + e.tallies}
-        self.written = np.array(list(owners), np.int64)
-        starts, self.sizes = fingerprints.extents([tensors[at] for at in owners])
-        tangled = {owners[at] for at in self.written[fingerprints.overlapping(starts, self.sizes)].tolist()}
         sorts: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
         for (layout, (i, *_)), rows in zip(kinds, entries, strict=True):
             where = layout.variant, tensors[i].device, shards.spread_of(params[i])
-            sorts[layout.kernel, *where, None] += [entry for entry in rows if entry.grad not in tangled]
-            sorts |= {(SerialKernel, *where, entry.grad): [entry] for entry in rows if entry.grad in tangled}
+            sorts[layout.kernel, *where, None] += [entry for entry in rows if entry.grad not in self.tangled]
+            sorts |= {(SerialKernel, *where, entry.grad): [entry] for entry in rows if entry.grad in self.tangled}
         # Every rank must join the same sums in the same order, whichever gradients it has.
         every = map(shards.spread_of, params) if self.wrapped else [()]
         spreads: dict[shards.Spread, list[Kernel]] = {spread: [] for spread in every}
-        for rows, (kernel, variant, device, spread, _) in sorted((sorted(v), key) for key, v in sorts.items() if v):
-            spreads[spread].append(kernel(variant, device, rows, self.marks[0], settings))
+        for sort in sorted(filter(sorts.get, sorts), key=lambda sort: min(sorts[sort])):
+            kernel, variant, device, spread, _ = sort
+            spreads[spread].append(kernel(variant, device, sorted(sorts[sort]), self.marks[0], settings))
         return spreads
 
     def bind(self, params: list[Tensor], state: Any) -> tuple[list[Any], list[Tensor]] | None:
@@ -153,12 +153,11 @@ class Plan:
 
     def _relocate(self, tensors: list[Any], params: list[Tensor], state: Any) -> bool:
         """Follow tensors that have moved in memory, if that is all that has changed."""
-        if is_capturing() or not np.array_equal(self.prints[: self.grads_at], self.expected[: self.grads_at]):
+        same = np.array_equal(self.prints[: self.grads_at], self.expected[: self.grads_at])
+        if not same or _keys(params, state) != self.keys or self.tangled or is_capturing():
             return False
         moved = np.flatnonzero(self.fixed != np.frombuffer(self.fixed_bytes, np.int64)).tolist()
         if any(tensors[at].is_neg() or tensors[at].is_conj() for at in moved):
-            return False
-        if list(map(tuple, map(state.get, params, repeat(NO_STATE)))) != self.keys:
             return False
         if fingerprints.overlapping(self.fixed[self.written], self.sizes).size:
             return False
@@ -175,6 +174,10 @@ class Plan:
             for spread, kernels in self.spreads.items()
         ]
         return _sum(parts, self.device)
+
+
+def _keys(params: list[Tensor], state: Any) -> list[tuple[str, ...]]:
+    return list(map(tuple, map(state.get, params, repeat(NO_STATE))))
 
 
 def _sum(values: list[Any], device: torch.device) -> Any:

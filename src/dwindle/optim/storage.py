@@ -140,9 +140,9 @@ def made_ready(
     return new | {key: value for key, value in state.items() if key not in replaced}
 
 
-def blank_like(new: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def blank_like(new: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
     """Another state like one that was just made from nothing."""
-    return {key: torch.zeros_like(tensor) if tensor.dim() else tensor.clone() for key, tensor in new.items()}
+    return {key: t.clone() if key in layout.tallies else torch.zeros_like(t) for key, t in new.items()}
 
 
 def narrowed(state: Mapping[str, Any]) -> dict[str, Any]:
