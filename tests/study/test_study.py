@@ -116,6 +116,15 @@ def test_the_report_stands_alone_and_agrees_with_the_table(ask, study_file):
     assert str(again["test_loss"]) in {row["test_loss"] for row in results}
 
 
+def test_an_error_of_zero_is_drawn(ask, study_file, monkeypatch):
+    drawn, drawings = [], report.drawings
+    monkeypatch.setattr(report, "drawings", lambda findings: drawn.extend(drawings(findings)) or drawn)
+    study_file("epochs = 30\neval_every = 30\nlr = 0.04\n[optimizers.AdamW]")
+    assert ask(*STUDY)["panels"][0]["test_error"] == 0
+    low, high = drawn[0].figure.axes[1].get_ylim()
+    assert low <= 0 <= high
+
+
 def test_a_study_in_which_all_diverges_has_a_report(ask, study_file):
     study_file("best_seeds = [1]\n[optimizers.SGD]\nlr = [1e8, 1e9]\nl2 = 1e9")
     answer = ask(*STUDY)

@@ -114,7 +114,7 @@ class CudaKernel:
                 yield
             return
         with torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream()
+            stream = torch.cuda.current_stream(self.device)
             if stream != self.stream and not queued.is_capturing():
                 self.stream = stream
                 for table in self.memory:

@@ -62,10 +62,7 @@ def heatmaps(findings: list[Finding]) -> Figure:
     width = min(10, max(3.8, 1.3 + 0.42 * max(len(finding.amounts) for finding in findings)))
     height = min(8, 1.2 + 0.42 * max(len(finding.rates) for finding in findings))
     figure = Figure((columns * width + 0.8, rows * height), layout="constrained")
-    errors = [100 * cell.mean("test_error") for finding in findings for cell in finding.learners()] or [
-        0,
-        100,
-    ]
+    errors = [100 * cell.mean("test_error") for finding in findings for cell in finding.learners()] or [0, 100]
     # One scale for all panels, spent on the better cells.
     scale = Normalize(min(errors), max(float(np.quantile(errors, 0.8)), min(errors) + 0.1))
     for index, finding in enumerate(findings):
@@ -105,9 +102,9 @@ def learning_curves(findings: list[Finding]) -> Figure:
     for index, (finding, best) in enumerate(successes(findings)):
         left.plot(best.curve("epoch"), best.curve("train_loss"), ".-", **_style(index, finding))
         right.plot(best.curve("epoch"), 100 * best.curve("test_error"), ".-", color=_colour(index))
-    left.set(xlabel="epoch", ylabel="training loss", yscale="log")
-    right.set(xlabel="epoch", ylabel=_error_name(findings), yscale="log")
-    return _finished(figure)
+    left.set(xlabel="epoch", ylabel="training loss")
+    right.set(xlabel="epoch", ylabel=_error_name(findings))
+    return _finished(figure, logarithmic="y")
 
 
 def generalization(findings: list[Finding]) -> Figure:
@@ -115,8 +112,8 @@ def generalization(findings: list[Finding]) -> Figure:
     for index, (finding, _) in enumerate(successes(findings)):
         points = [(cell.mean("train_loss"), 100 * cell.mean("test_error")) for cell in finding.learners()]
         axes.plot(*zip(*points, strict=True), "os^Dv"[index % 5], alpha=0.75, **_style(index, finding))
-    axes.set(xlabel="training loss in the last epoch", ylabel=_error_name(findings), xscale="log", yscale="log")
-    return _finished(figure)
+    axes.set(xlabel="training loss in the last epoch", ylabel=_error_name(findings))
+    return _finished(figure, logarithmic="xy")
 
 
 def restarts(findings: list[Finding]) -> Figure:
@@ -131,8 +128,8 @@ def restarts(findings: list[Finding]) -> Figure:
             markevery=ends,
             **_style(index, finding),
         )
-    axes.set(xlabel="epoch", ylabel=_error_name(findings), yscale="log")
-    return _finished(figure)
+    axes.set(xlabel="epoch", ylabel=_error_name(findings))
+    return _finished(figure, logarithmic="y")
 
 
 def decay_over_budgets(groups: list[list[Budget]]) -> Figure:
@@ -149,8 +146,8 @@ def decay_over_budgets(groups: list[list[Budget]]) -> Figure:
             if best := budget.decays(budget.best)[unit]:
                 axes.plot(best, 100 * budget.best.mean("test_error"), "*", color=_colour(index), markersize=14)
             label = UNIT_NAMES["normalized_decay" if unit else "decay"]
-            axes.set(xlabel=label, ylabel=_error_name([budget.finding]), xscale="log", yscale="log")
-    return _finished(figure)
+            axes.set(xlabel=label, ylabel=_error_name([budget.finding]))
+    return _finished(figure, logarithmic="xy")
 
 
 def _chart(columns: int) -> tuple[Figure, Any]:
@@ -158,7 +155,11 @@ def _chart(columns: int) -> tuple[Figure, Any]:
     return figure, figure.subplots(1, columns, squeeze=False)[0]
 
 
-def _finished(figure: Figure) -> Figure:
+def _finished(figure: Figure, logarithmic: str) -> Figure:
+    for axes in figure.axes:
+        for name in logarithmic:
+            if getattr(axes.dataLim, f"{name}min") > 0:  # Easy data can give an error of 0, which has no logarithm.
+                axes.set(**{f"{name}scale": "log"})
     for axes in figure.axes:
         axes.grid(alpha=0.25, which="major")
         axes.spines[["top", "right"]].set_visible(False)
@@ -175,10 +176,7 @@ def _finished(figure: Figure) -> Figure:
 
 
 def _style(index: int, finding: Finding) -> dict[str, Any]:
-    return {
-        "color": _colour(index),
-        "label": " " + _plain(finding.panel.title),
-    }  # A leading "_" would hide it.
+    return {"color": _colour(index), "label": " " + _plain(finding.panel.title)}  # A leading "_" would hide a label.
 
 
 def _colour(index: int) -> Any:
