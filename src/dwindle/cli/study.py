@@ -22,7 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, help="the folder for the results and the report (runs/<study>)")
     parser.add_argument("--dry-run", action="store_true", help="count the runs and time a few steps; train nothing")
     parser.add_argument("--show", action="store_true", help="print the study's file, to copy and edit")
-    parser.add_argument("--workers", type=int, metavar="N", help="processes that train (one for each GPU, or else each core)")
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="processes that train (one for each GPU, or else each core)"
+    )
     parser.add_argument("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
     add_save_every(parser)
 

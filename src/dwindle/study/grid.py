@@ -104,24 +104,16 @@ class Grid:
         return findings
 
     def _finish(self, runs: dict[str, Settings], pool: Pool, bar: tqdm, save_every: float | None) -> None:
-        def length(key: str) -> tuple[int, str]:
-            data = self.data(runs[key])
-            return runs[key].epochs * data.epoch_steps(runs[key]), data.fingerprint
-
-        waiting = deque(sorted(runs, key=length, reverse=True))  # Long runs first, so that the workers end together.
+        # Long runs go first, so that the workers end together.
+        waiting = deque(sorted(runs, key=lambda key: self._course(runs[key]), reverse=True))
         running: dict[Future[list[Progress]], list[str]] = {}
         begun: dict[str, Progress] = {}
         finished, table_due = round(bar.n), 0.0
         while waiting or running:
             while waiting and len(running) < pool.size():
-                first, left = waiting[0], len(waiting) + sum(map(len, running.values()))
-                keys = [waiting.popleft()]
-                while waiting and length(waiting[0]) == length(first):
-                    if len(keys) >= min(_abreast(pool, runs[key], left) for key in (*keys, waiting[0])):
-                        break
-                    keys.append(waiting.popleft())
+                keys = self._take(waiting, runs, pool, len(waiting) + sum(map(len, running.values())))
                 starts = [(runs[key], begun[key].checkpoint if key in begun else self._checkpoint(key)) for key in keys]
-                running[pool.submit(advance, self.data(runs[first]), starts, save_every)] = keys
+                running[pool.submit(advance, self.data(runs[keys[0]]), starts, save_every)] = keys
             done = wait(running, return_when=FIRST_COMPLETED).done
             for future in sorted(done, key=lambda future: bool(future.exception())):
                 for key, progress in zip(running.pop(future), future.result(), strict=True):
@@ -137,6 +129,19 @@ class Grid:
                             self.results.write_table()
                             table_due = began + 100 * (time.monotonic() - began)
             bar.update(min(finished + sum(progress.fraction for progress in begun.values()), bar.total) - bar.n)
+
+    def _take(self, waiting: deque[str], runs: dict[str, Settings], pool: Pool, unfinished: int) -> list[str]:
+        """The next runs for one worker. They have the same length and data, so that none waits for another."""
+        keys = [waiting.popleft()]
+        while waiting and self._course(runs[waiting[0]]) == self._course(runs[keys[0]]):
+            if len(keys) >= min(_abreast(pool, runs[key], unfinished) for key in (*keys, waiting[0])):
+                break
+            keys.append(waiting.popleft())
+        return keys
+
+    def _course(self, settings: Settings) -> tuple[int, str]:
+        data = self.data(settings)
+        return settings.epochs * data.epoch_steps(settings), data.fingerprint
 
     def _checkpoint(self, key: str) -> bytes | None:
         checkpoint = self.results.folder(key).checkpoint()
