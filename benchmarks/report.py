@@ -21,12 +21,13 @@ HEADLINES = [
 
 
 def read():
-    """A rival's milliseconds and ours, by (device, threads), then by (job, model), then by rival."""
+    """A rival's milliseconds and ours, by (device, threads), then by (job, model), then by rival. Most threads first."""
     times = defaultdict(lambda: defaultdict(dict))
     for row in csv.DictReader(RESULTS.read_text().splitlines()):
         pair = float(row["rival_ms"]), float(row["dwindle_ms"])
         times[row["device"], int(row["threads"])][row["job"], row["model"]][row["rival"]] = pair
-    return times
+    devices = [device for device, _ in times]
+    return {key: times[key] for key in sorted(times, key=lambda key: (devices.index(key[0]), -key[1]))}
 
 
 def ratio(times, rival):
