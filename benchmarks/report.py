@@ -21,7 +21,7 @@ HEADLINES = [
 
 
 def read():
-    """A rival's milliseconds and ours, by (device, threads), then by (job, model), then by rival. Most threads first."""
+    """A rival's milliseconds and ours, by (device, threads) with most threads first, (job, model) and rival."""
     times = defaultdict(lambda: defaultdict(dict))
     for row in csv.DictReader(RESULTS.read_text().splitlines()):
         pair = float(row["rival_ms"]), float(row["dwindle_ms"])
