@@ -28,7 +28,7 @@ import dwindle
 from dwindle.kernels.cpu import CpuKernel
 
 with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "`torch.jit.(script|interface)` is deprecated")
+    warnings.filterwarnings("ignore", "`torch.jit.(script|interface)` is (deprecated|not supported)")
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
 STEPS = range(6)

@@ -121,7 +121,7 @@ def test_a_step_inside_autocast_keeps_its_precision(monkeypatch, kernel):
     assert_same(run(True), run(False))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is ")
 @pytest.mark.parametrize(("backend", "in_backward"), [("aot_eager", False), ("eager", True), ("inductor", False)])
 def test_a_compiled_training_step(backend, in_backward):
     def run(compiled):

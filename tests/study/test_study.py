@@ -209,10 +209,11 @@ def test_killing_a_worker_and_then_the_study_loses_no_saved_step(ask, study_file
     command = "-m", "dwindle", "study", "tiny.toml", "--workers=2", "--save-every=0"
     with started(*command, env=os.environ | {"TMPDIR": str(scratch)}) as study:
         wait_for(checkpoints, study)
-        first = study.children()
+        first = [child for child in study.children() if "dwindle.study.worker" in child.cmdline()]
+        others = set(study.children())
         assert len(first) == 2
         first[0].kill()
-        wait_for(lambda: set(study.children()) - set(first), study)
+        wait_for(lambda: set(study.children()) - others, study)
         wait_for(lambda: list(Path("runs/tiny/runs").glob("*/result.json")), study)
         workers = study.children()
         study.kill()

@@ -98,6 +98,15 @@ def test_every_optimizer_takes_every_decay_under_every_schedule(name):
             assert weight.item() == pytest.approx(1 - shrinks[unit]) if unit in shrinks else weight.item() < 1
 
 
+def test_what_a_library_prints_from_c_stays_out_of_the_json(tiny, capfd, monkeypatch):
+    train_on = Run.train_on
+    monkeypatch.setattr(Run, "train_on", lambda *args: (os.write(1, b"[Gloo] connected"), train_on(*args)))
+    assert main([*tiny, "--epochs=1", "--json"]) == 0
+    printed = capfd.readouterr()
+    assert "test_error" in json.loads(printed.out)
+    assert "[Gloo]" in printed.err
+
+
 def test_drops_are_at_the_papers_epochs():
     schedule = recipe(settle({"schedule": "drops", "epochs": 100}), 391).make([torch.ones(1)]).schedule
     epochs = [29.9, 30, 59.9, 60, 79.9, 80]

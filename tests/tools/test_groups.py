@@ -42,7 +42,7 @@ def weights_of(model, *classes):
     return names & dict(model.named_parameters()).keys()
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated")
+@pytest.mark.filterwarnings("ignore:`torch.jit.")
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: nn.Sequential(*map(torch.jit.script, m))])
 def test_gains_and_biases_are_found_whatever_their_name_or_shape(wrap):
     model = nn.Sequential(

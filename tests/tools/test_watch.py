@@ -291,7 +291,7 @@ def test_odd_parameters():
     assert applied == pytest.approx({"scalar": 0.01, "complex": 0.01, "idle": 0}, rel=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.*deprecated:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.:DeprecationWarning")
 def test_a_copy_never_talks_to_other_ranks(tmp_path):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 

@@ -3,8 +3,9 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
     args = parser.parse_args(argv)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with _stdout_kept_clean():
             answer = module.run(args)
     except (ValueError, OSError, ImportError) as error:
         print(f"dwindle {args.command}: {error}", file=sys.stderr)
@@ -45,3 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if answer is not None:
         print(json.dumps(answer.value, allow_nan=False) if args.json else answer.text)
     return 0
+
+
+@contextlib.contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Whatever a library prints goes to standard error, also from C, as gloo does in some versions of torch."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
+from urllib.error import HTTPError
 
 import filelock
 import numpy as np
@@ -153,6 +154,8 @@ def _download() -> Path:
             if not _is_intact(Path(file.name), path.name):
                 raise OSError("what arrived does not have the official MD5")
     except (OSError, HTTPException) as error:
+        if isinstance(error, HTTPError):
+            error.close()  # It holds the connection.
         raise OSError(f"cannot download {url} ({error}): try again, or put that file in {home()}") from error
     return path
 
