@@ -130,7 +130,7 @@ def _merge(optimizer: "Optimizer", index: int, saved: Group, state: Mapping[Any,
         taken.pop("clock", None)
     else:
         counts = (s["step"] for key in saved["params"] if isinstance(s := state.get(key), Mapping) and "step" in s)
-        counted = max((checks.number("a step count of the checkpoint", n) for n in counts), default=0)
+        counted = max((checks.number("a step count of the checkpoint", count) for count in counts), default=0)
         taken["clock"] = checks.whole("the checkpoint's clock", taken.get("clock", counted))
         if (
             "clock" not in saved

@@ -38,7 +38,7 @@ _resident: dict[str, Batches] = {}
 
 
 def lanes(settings: Settings) -> int:
-    """How many such runs share a CUDA GPU, which one small network leaves mostly idle. They fit in about 3 GB."""
+    """How many such runs share a CUDA GPU, which one small network leaves mostly idle, in an estimated 3 GB."""
     activations = settings.batch_size * (settings.image_size or 0) ** 2 * settings.width * (settings.depth or 4)
     return max(1, min(MOST_LANES, 2**29 // activations))
 
