@@ -514,7 +514,8 @@ def views(draw):
 def test_the_compiled_reader_tells_apart_what_the_python_one_does(tensors):
     plain = torch.ones(2, 2)
     others = [None, 3, "text", plain, torch.nn.Parameter(plain), plain.to_sparse(), plain.as_subclass(Tagged)]
-    tensors = [*tensors, *others, plain.to("meta")]
+    wavy = plain.cfloat()
+    tensors = [*tensors, *others, plain.to("meta"), torch._neg_view(plain), wavy, wavy.conj(), torch._neg_view(wavy)]
     fast, slow = np.zeros((2, 2, len(tensors)), np.int64)
     assert fast_fingerprints.reader(fast).__module__ == fast_fingerprints.__name__
     fast_fingerprints.reader(fast)(tensors)
@@ -526,6 +527,7 @@ def test_the_compiled_reader_tells_apart_what_the_python_one_does(tensors):
         assert fast[0, i] == slow[0, i] == a.data_ptr()
         for j, b in enumerate(tensors):
             alike = j in usable and (a.dtype, a.shape) == (b.dtype, b.shape)
+            alike = alike and (a.is_neg(), a.is_conj()) == (b.is_neg(), b.is_conj())
             alike = alike and all(n == 1 or x == y for n, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
             assert (fast[1, i] == fast[1, j]) == alike
             assert alike or slow[1, i] != slow[1, j]

@@ -1,12 +1,12 @@
 """The fused CUDA kernel: one Triton launch steps every tensor of a variant, and one more finds the norm."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -46,12 +46,14 @@ class Launcher:
         self.kernel, self.grid, self.constants = kernel, (programs, 1, 1), constants
         self.compiled: Any = None
 
-    def launch(self, *pointers: Tensor) -> None:
+    def launch(self, stream: int | None, *pointers: Tensor) -> None:
+        if not isinstance(self.kernel, triton.JITFunction):
+            with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy, where a NaN is a warning.
+                self.kernel[self.grid](*pointers, **self.constants, **OPTIONS)
+            return
         if self.compiled is None:
-            built = self.kernel.warmup(*pointers, grid=self.grid, **self.constants, **OPTIONS)
-            # The interpreter builds nothing.
-            self.compiled = built[self.grid] if built else partial(self.kernel[self.grid], **OPTIONS)
-        self.compiled(*pointers, *self.constants.values())
+            self.compiled = self.kernel.warmup(*pointers, grid=self.grid, **self.constants, **OPTIONS)[self.grid]
+        self.compiled(*pointers, *self.constants.values(), stream=stream)
 
 
 class CudaKernel:
@@ -74,18 +76,20 @@ class CudaKernel:
         self.done = torch.zeros((), dtype=torch.int64, device=device)
         self.stepping = Launcher(triton_device.step, len(pieces), step_constants(variant))
         self.summing = Launcher(triton_device.squares, len(pieces), squares_constants(variant))
-        self.stream: Any = None
+        self.index = self.rows.device.index if self.rows.is_cuda else None
+        self.stream: int | None = None
         self.skipped = queued.skip_flag(settings, device) if variant.method.clipped else self.done  # Then unused.
 
     def squares(self, tensors: Sequence[Tensor]) -> Tensor:
         total = torch.empty((), dtype=torch.float64, device=self.device)
         with self._current():
             self.changing.refresh()
-            self.summing.launch(self.rows, self.pieces, self.grads, self.sums, self.done, total)
+            self.summing.launch(self._stream(), self.rows, self.pieces, self.grads, self.sums, self.done, total)
         return total
 
     def step(self, tensors: Sequence[Tensor]) -> None:
         with self._current():
+            stream = self._stream()
             self.changing.refresh(again=self.variant.method.clipped)
             shared = list(self.shared)
             for (row, column), value in self.settings.live.items():
@@ -93,8 +97,8 @@ class CudaKernel:
                     shared[column] = value.to(self.device, torch.float64)
                 else:
                     self.table[row, column].copy_(value.detach().reshape(()), non_blocking=True)
-            self.stepping.launch(self.rows, self.pieces, self.grads, self.table, *shared, self.skipped)
-            if queued.is_capturing():
+            self.stepping.launch(stream, self.rows, self.pieces, self.grads, self.table, *shared, self.skipped)
+            if self.changing.replayed and queued.is_capturing():
                 queued.keep_for_replay(self.memory, [tensors[i] for entry in self.entries for i in entry.tallies])
 
     def relocate(self) -> None:
@@ -106,17 +110,18 @@ class CudaKernel:
     def memory(self) -> tuple[Tensor, ...]:
         return self.rows, self.pieces, self.changing.words, self.sums, self.done
 
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Triton launches on the current stream of the current device."""
-        if self.device.type != "cuda":
-            with np.errstate(all="ignore"):  # Triton's interpreter computes with NumPy, where a NaN is a warning.
-                yield
-            return
-        with torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream(self.device)
-            if stream != self.stream and not queued.is_capturing():
-                self.stream = stream
-                for table in self.memory:
-                    table.record_stream(stream)  # Or a new plan could take this memory while a step still reads it.
-            yield
+    def _current(self) -> AbstractContextManager[Any]:
+        """Triton launches on the current device. Changing to it costs as much as the launch."""
+        here = self.index is None or self.index == torch.cuda.current_device()
+        return nullcontext() if here else torch.cuda.device(self.index)
+
+    def _stream(self) -> int | None:
+        """The handle of the device's current stream, or None on a CPU."""
+        if self.index is None:
+            return None
+        stream = torch._C._cuda_getCurrentRawStream(self.index)  # A torch.cuda.Stream is slow to make.
+        if stream != self.stream and not queued.is_capturing():
+            self.stream = stream
+            for table in self.memory:  # Or a new plan could take this memory while a step still reads it.
+                table.record_stream(torch.cuda.current_stream(self.index))
+        return stream

@@ -1,7 +1,8 @@
 """Tells, at every step, whether each tensor still lies in memory as it did when the step was planned.
 
-A reader fills two rows: each tensor's address, and a hash of its type, dtype, device, shape and strides and of
-whether its storage holds it. None gets `ABSENT` in both. A fused kernel sees no tensor that fails this check.
+A reader fills two rows: each tensor's address, and a hash of its type, dtype, device, shape and strides, of whether it
+is a lazy view, and of whether its storage holds it. None gets `ABSENT` in both. A fused kernel sees no tensor that fails
+this check.
 """
 
 from collections.abc import Callable
@@ -63,4 +64,4 @@ def _fingerprint(t: Any) -> tuple[int, int]:
     if type(t) not in PLAIN or t.layout != torch.strided:
         return 0, id(type(t))
     address = t.data_ptr() if t.is_cpu or t.is_cuda else 0
-    return address, hash((t.dtype, t.device, t.shape, t.stride(), is_backed(t)))
+    return address, hash((t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), is_backed(t)))

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
-from dwindle.kernels.vectors import I32, call
+from dwindle.kernels.vectors import I32, I64, call
 
 Words = types.CPointer(types.int64)
 FLUSH_DENORMALS = 0x8040  # In x86's floating-point control register. Other processors are not slowed by them.
@@ -56,6 +56,19 @@ def floats(typing: Any, address: Any) -> Any:
     """The float64s at an address."""
     kind = types.CPointer(types.float64)
     return kind(types.int64), lambda c, builder, s, args: builder.inttoptr(args[0], c.get_value_type(kind))
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(typing: Any, address: Any, lines: Any) -> Any:
+    """Start to bring so many lines into the cache. The address need not be a valid one."""
+
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        for line in range(lines.literal_value):
+            pointer = builder.inttoptr(builder.add(args[0], I64(64 * line)), cgutils.voidptr_t)
+            call(builder, "llvm.prefetch", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        return context.get_dummy_value()
+
+    return types.void(types.int64, lines), write
 
 
 @intrinsic

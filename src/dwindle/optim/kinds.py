@@ -127,13 +127,11 @@ def _alike(params: list[Tensor], members: Sequence[Member], state: Any, reader: 
     marks = np.zeros((2, len(tensors)), np.int64)
     reader(marks)(tensors)
     addresses, prints = marks.tolist()
-    # A fingerprint says all about a tensor only if it has an address and is no lazy view. Those are too rare to sort.
-    lazy = any(t.is_neg() or t.is_conj() for t, address in zip(tensors, addresses, strict=True) if address > 0)
     found: dict[object, list[int]] = defaultdict(list)
     end = 0
     for i, (param, held) in enumerate(zip(params, states, strict=True)):
         start, end = end, end + 2 + len(held)
-        if lazy or 0 in addresses[start:end]:
+        if 0 in addresses[start:end]:  # A fingerprint says all about a tensor only if it has an address.
             found[i].append(i)
             continue
         awaited = (param.requires_grad, getattr(param, "grad_dtype", None)) if tensors[start + 1] is None else None

@@ -6,7 +6,7 @@ collects anew: the parameters, then their state, then their gradients.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, compress, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -40,7 +40,6 @@ class Plan:
 
         self.members = members
         self.wrapped = any(type(p) not in PLAIN for p in params)
-        self.complex = any(map(Tensor.is_complex, params))
         tensors = self._collect(params, state, [None] * len(params))
         self.grads_at = len(tensors) - len(params)
         self.layouts: dict[int, Layout] = {}
@@ -56,6 +55,7 @@ class Plan:
         self.expected = self.marks[1].copy()
         self.fixed, self.prints = self.marks[0, : self.grads_at], self.marks[1]
         self.fixed_bytes, self.print_bytes = self.fixed.tobytes(), self.prints.tobytes()
+        self.moves = [grad is not None for grad in tensors[self.grads_at :]]
 
         self.keys = _keys(params, state)
         entries = self._entries(tensors, kinds)
@@ -128,17 +128,15 @@ class Plan:
             return None
         self.read(tensors)
         odd: list[int] = []
+        moving = self.moves
         if self.prints.tobytes() != self.print_bytes:
-            changed = (self.prints != self.expected) & (self.prints != ABSENT)
-            odd = (np.flatnonzero(changed) - self.grads_at).tolist()
+            present = self.prints != ABSENT
+            changed = (self.prints != self.expected) & present
+            odd, moving = (np.flatnonzero(changed) - self.grads_at).tolist(), present[self.grads_at :].tolist()
             if odd and odd[0] < 0:
                 return None
-        if self.fixed.tobytes() != self.fixed_bytes and not self._relocate(tensors, params, state):
+        if self.fixed.tobytes() != self.fixed_bytes and not self._relocate(params, state):
             return None
-        moving = [p for p, g in zip(params, grads) if g is not None and not g.is_neg()]  # noqa: B905
-        if len(moving) != len(params) or self.complex:
-            lazy = [i for i, g in enumerate(grads) if g is not None and (g.is_neg() or (self.complex and g.is_conj()))]
-            odd, moving = sorted({*odd, *lazy}), moving + [params[i] for i in lazy]
         for i in odd:
             if grads[i].dtype != self.grad_dtypes.get(i):
                 return None
@@ -149,15 +147,12 @@ class Plan:
             for i in odd:
                 if self.layouts[i].kernel.fused and self.prints[self.grads_at + i] != self.expected[self.grads_at + i]:
                     raise RuntimeError(f"the gradient of {self.members[i].name} cannot be copied to a plain tensor")
-        return tensors, moving
+        return tensors, list(compress(params, moving))
 
-    def _relocate(self, tensors: list[Any], params: list[Tensor], state: Any) -> bool:
+    def _relocate(self, params: list[Tensor], state: Any) -> bool:
         """Follow tensors that have moved in memory, if that is all that has changed."""
         same = np.array_equal(self.prints[: self.grads_at], self.expected[: self.grads_at])
         if not same or _keys(params, state) != self.keys or self.tangled or is_capturing():
-            return False
-        moved = np.flatnonzero(self.fixed != np.frombuffer(self.fixed_bytes, np.int64)).tolist()
-        if any(tensors[at].is_neg() or tensors[at].is_conj() for at in moved):
             return False
         if fingerprints.overlapping(self.fixed[self.written], self.sizes).size:
             return False

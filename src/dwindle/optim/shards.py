@@ -38,7 +38,9 @@ def local_like(param: Any, tensor: Any) -> Any:
             tensor = distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
         elif tensor.placements != param.placements:
             tensor = tensor.detach().redistribute(param.device_mesh, param.placements)
-    return local(tensor)
+    part = local(tensor)
+    # A fingerprint does not show that a subclass is a lazy view.
+    return part if part is None or type(part) in PLAIN else part.resolve_conj().resolve_neg()
 
 
 def spread_like(param: Any, part: Tensor) -> Tensor:
