@@ -3,6 +3,7 @@
 It works on a bounded number of elements at a time: large tensors in pieces, and small ones joined together.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from dwindle import formats
 from dwindle.kernels import tensor_program
@@ -20,7 +20,8 @@ from dwindle.ops import NumberOps, Value
 
 CPU_PIECE = 1 << 18  # The temporaries stay in the cache.
 DEVICE_PIECE = 1 << 22  # Each launch has enough to do.
-JOINED = 8  # Joining copies each element twice more, so a batch is this much smaller than a piece.
+JOINED = 2  # Joining copies each element twice more, so a batch is this much smaller than a piece.
+COMMON = 16  # So many tensors of one form pay for a batch of their own.
 INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
@@ -120,6 +121,7 @@ class Piece(NamedTuple):
     views: Sequence[Tensor]  # The arrays, and then the gradient.
     place: int
     start: int
+    size: int
 
 
 class TensorKernel:
@@ -161,41 +163,45 @@ class TensorKernel:
         prepared = program.prepare(tally=tallies, setting=settings, shared=shared)
         for batch in self._batches(entries, tensors):
             columns, joined = list(zip(*[piece.views for piece in batch], strict=True)), len(batch) > 1
-            *codes, grad = (load(_flatten_dense_tensors(column) if joined else column[0]) for column in columns)
-            sizes = [piece.views[0].numel() for piece in batch]
-            noise = self._noise(batch, sizes, int(tallies[0]), grad) if self.variant.stochastic else ()
+            *codes, grad = [load(torch.cat(column) if joined else column[0]) for column in columns]
+            noise = self._noise(batch, int(tallies[0]), grad) if self.variant.stochastic else ()
+            lengths = [view.shape[0] for view in columns[0]] if joined else None
             for column, code in zip(columns, program.run(prepared, codes, grad, noise), strict=False):
-                if code is not column[0]:
-                    code = unload(code, column[0].dtype)
-                    torch._foreach_copy_(column, _unflatten_dense_tensors(code, column) if joined else [code])
+                if lengths:
+                    torch.split_with_sizes_copy(unload(code, column[0].dtype), lengths, out=column)
+                elif code is not column[0]:
+                    column[0].copy_(unload(code, column[0].dtype))
         for i, at in enumerate(program.tallies):
             counts = [tensors[entry.tallies[i]] for entry in entries]
             torch._foreach_copy_(counts, [counts[0].fill_(prepared[at])] * len(counts))
 
     def _batches(self, entries: list[Entry], tensors: Sequence[Tensor]) -> Iterator[list[Piece]]:
-        batch: list[Piece] = []
-        room = limit = piece_size(self.device) // JOINED
-        for entry in entries:
+        limit = piece_size(self.device) // JOINED
+        batches: dict[object, list[Piece]] = defaultdict(list)  # Tensors join if all but their first sizes are equal.
+        filled: Counter[object] = Counter()
+        forms = [tensors[entry.grad].shape[1:] for entry in entries]
+        counts = Counter(forms)
+        for entry, own in zip(entries, forms, strict=True):
             start, whole = 0, [tensors[i] for i in (*entry.arrays, entry.grad)]
-            # Making flat views of a small tensor takes longer than its arithmetic.
-            small = entry.size <= limit // 2 and not whole[0].is_complex() and whole[0].is_contiguous()
+            # Making flat views of a small tensor takes longer than its arithmetic, so a common form joins as it is.
+            small = 1 < entry.size <= limit // 4 and (counts[own] >= COMMON or not own)
+            small = small and whole[0].is_contiguous() and not whole[0].is_complex()
             for views in [whole] if small else pieces(whole):
-                piece, size = Piece(views, entry.place, start), views[0].numel()
-                start += size
-                if not small and (views[0].dim() != 1 or size > limit // 2):
+                shape = views[0].shape
+                piece, form = Piece(views, entry.place, start, shape.numel()), shape[1:]
+                start += piece.size
+                if not small and (len(shape) != 1 or piece.size > limit // 4):
                     yield [piece]
                     continue
-                if size > room:
-                    yield batch
-                    batch, room = [], limit
-                batch.append(piece)
-                room -= size
-        if batch:
-            yield batch
+                batches[form].append(piece)
+                filled[form] += piece.size
+                if filled[form] >= limit:
+                    del filled[form]
+                    yield batches.pop(form)
+        yield from batches.values()
 
-    def _noise(self, batch: list[Piece], sizes: list[int], step: int, like: Tensor) -> tuple[Tensor, Tensor]:
-        counts = torch.tensor(sizes, device="cpu")
-        places, starts = torch.tensor([(piece.place, piece.start) for piece in batch], device="cpu").T
+    def _noise(self, batch: list[Piece], step: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        places, starts, counts = torch.tensor([piece[1:] for piece in batch], device="cpu").T
         keys = formats.noise_key(torch.full_like(places, step).int(), places.int())
         columns = torch.stack([keys, (starts - counts.cumsum(0) + counts).int()]).to(self.device)
         if len(batch) > 1:

@@ -35,6 +35,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "add_mul": lambda x, s, y, z, out=None: torch.addcmul(x, y, z, value=s, out=out),
     "add_div": lambda x, s, y, z, out=None: torch.addcdiv(x, y, z, value=s, out=out),
 }
+BINARY = ("add", "sub", "mul", "and", "or", "xor", "shl", "shr")
 
 
 class Call(NamedTuple):
@@ -63,22 +64,28 @@ class Program:
         last_use = {arg: node for node, (_, args) in forms.items() for arg in args if _is_tensor(arg)}
         shared = {n for node in forms if node.name == "bitcast" for n in (node, *node.args)}
         self.calls = []
+        self.boxed: dict[tuple[int, str], int] = {}  # Where to put a number as a tensor of some dtype.
         for node, (name, args) in forms.items():
             spent = [arg for arg in args if last_use.get(arg) is node and slot[arg] not in self.arrays]
             free = [a for a in spent if a.dtype == node.dtype and a.name not in ("grad", "noise") and a not in shared]
             reuse = slot[free[0]] if free and name in ON_TENSORS else None
             function = ON_TENSORS.get(name) or _without_out(node)
-            self.calls.append(Call(function, [slot[a] for a in args], slot[node], reuse, [slot[a] for a in spent]))
+            operands = [slot[a] if _is_tensor(a) or name not in BINARY else self._box(slot[a], node) for a in args]
+            self.calls.append(Call(function, operands, slot[node], reuse, [slot[a] for a in spent]))
+
+    def _box(self, slot: int, user: Node) -> int:
+        """torch would make a tensor of a number at every call, which takes as long as a small operation."""
+        return self.boxed.setdefault((slot, user.dtype), len(self.constants) + len(self.boxed))
 
     def prepare(self, **scalars: Sequence[float]) -> list[Any]:
         """The values that are the same for every element, from the "tally", "setting" and "shared" numbers."""
-        values = self.constants.copy()
+        values: list[Any] = self.constants.copy()
         for slot, name, key in self.leaves:
             if name in scalars:
                 values[slot] = scalars[name][key]
         for function, args, result, *_ in self.scalar_calls:
             values[result] = function(*[values[i] for i in args])
-        return values
+        return values + [torch.full((), values[i], dtype=getattr(torch, d), device="cpu") for i, d in self.boxed]
 
     def run(self, prepared: list[Any], arrays: list[Tensor], grad: Tensor, noise: Sequence[Tensor]) -> list[Tensor]:
         """The new arrays. Each is its old one, overwritten, or shares no memory with any."""
