@@ -1,8 +1,8 @@
 """Tells, at every step, whether each tensor still lies in memory as it did when the step was planned.
 
 A reader fills two rows: each tensor's address, and a hash of its type, dtype, device, shape and strides, of whether it
-is a lazy view, and of whether its storage holds it. None gets `ABSENT` in both. A fused kernel sees no tensor that fails
-this check.
+is a lazy view, and of whether its storage holds it. None gets `ABSENT` in both. A fused kernel sees no tensor that
+fails this check.
 """
 
 from collections.abc import Callable

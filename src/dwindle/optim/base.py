@@ -2,19 +2,30 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C._dynamo import eval_frame
 from torch.autograd import profiler
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from dwindle import checks
-from dwindle.optim import backward, checkpoints, clock, decay, description, groups, shards
+from dwindle.optim import backward, checkpoints, clock, decay, description, groups, roster, shards
 from dwindle.optim.groups import Group
 from dwindle.optim.options import WHOLE_OPTIMIZER, Default, configure
 from dwindle.optim.stepper import Stepper
 from dwindle.rules import Rule
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _never_compiled(method: F) -> F:
+    """As `torch.compiler.disable`, which would import the compiler (over a second) and add a wrapper to each call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(method.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    method._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return method
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -30,6 +41,7 @@ class Optimizer(torch.optim.Optimizer):
         self._mirrored: dict[int, dict[str, float]] = {}
         self._stepper: Stepper | None = None
         self._built = self._decay_is_used = False
+        self._taken: set[int] = set()  # The parameters so far, by identity. Users may edit the groups later.
         chosen = decay.given(vars(config))
         in_torch_unit = chosen is not None and chosen.keyword == "weight_decay"
         arguments["weight_decay"] = decay.amount(chosen, 0, None, "") if chosen and in_torch_unit else 0.0
@@ -40,6 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         self._built = True
         self._stepper = Stepper(self)
         self._stepper.fresh = True
+        del self._taken
 
     def _refuse_unused(self, chosen: decay.Decay) -> None:
         equal = decay.amount(chosen, self._alpha(0), self._config.cycle_steps(0), "")
@@ -51,6 +64,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"Take it out of the groups that should decay, or give them the equal weight_decay={equal:.6g}{also}."
             )
 
+    @_never_compiled
     def add_param_group(self, param_group: Group) -> None:
         """As in torch. A group added after construction takes the first group's α and the current clock."""
         if not isinstance(param_group, dict):
@@ -69,7 +83,13 @@ class Optimizer(torch.optim.Optimizer):
         if config.schedule is not None:
             keys["clock"] = now
         groups.interpret(self, group | keys, where)
-        super().add_param_group(param_group)
+        taken = set(roster.identities(self.param_groups)) if self._built else self._taken
+        if roster.enrol(param_group, self.param_groups, taken):
+            param_group |= {key: value for key, value in self.defaults.items() if key not in param_group}
+            self.param_groups.append(param_group)
+        else:
+            super().add_param_group(param_group)
+        taken.update(map(id, param_group["params"]))
         # Under ZeroRedundancyOptimizer, the parameters that take the decay may all be on other ranks.
         mirrored = {key: v for key in decay.NEW_UNITS if (v := getattr(config, key)) and param_group.get(key) == v}
         self._decay_is_used |= own is None and bool(mirrored or param_group["params"])
@@ -100,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper = Stepper(self)
         return self._stepper
 
-    @torch._disable_dynamo
+    @_never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Step every parameter that has a gradient, after `closure` if there is one, and return what that returns."""
         # torch's wrapper, which runs the hooks and labels the step for a profiler, costs as much as a small step.
@@ -114,14 +134,14 @@ class Optimizer(torch.optim.Optimizer):
 
     step.hooked = True  # type: ignore[attr-defined]
 
-    @torch._disable_dynamo
+    @_never_compiled
     def step_in_backward(self, loss: Tensor) -> None:
         """In place of `loss.backward(); optimizer.step()`: step each parameter as its gradient arrives, and free it."""
         backward.refuse_misuse(self, loss)
         self._opt_called = True  # Schedulers look for this.
         self.profile_hook_step(lambda optimizer, *_: backward.step_during(optimizer, loss))(self)
 
-    @torch._disable_dynamo
+    @_never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:
             for group in self.param_groups:
@@ -163,10 +183,18 @@ class Optimizer(torch.optim.Optimizer):
         """For each group: its size, the rate and shrink of the next step, and its decay in every unit."""
         return description.describe(self)
 
+    @_never_compiled
     def state_dict(self) -> dict[str, Any]:
-        return checkpoints.finish(super().state_dict())
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        state_dict = roster.numbered(self.param_groups, self.state)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            result = post_hook(self, state_dict)
+            state_dict = state_dict if result is None else result
+        plan = self._ready().plans.get(None)
+        return checkpoints.finish(state_dict, wide=plan is not None and plan.wide)
 
-    @torch._disable_dynamo
+    @_never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of ours or of torch's, in any storage format. If it is refused, nothing has changed."""
         if not isinstance(state_dict, Mapping):

@@ -26,21 +26,27 @@ WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_checkpoint_wrapped_module|_f
 KEPT = ("params", "param_names", "capturable", "differentiable", "foreach", "fused", *groups.STORAGE, *WHOLE_OPTIMIZER)
 
 
-def finish(state_dict: dict[str, Any]) -> dict[str, Any]:
-    """torch's state dict, made plain enough for `weights_only=True`, with a version if its storage is our own."""
+def finish(state_dict: dict[str, Any], wide: bool) -> dict[str, Any]:
+    """torch's state dict, made plain enough for `weights_only=True`, with a version if its storage is our own.
+
+    `wide` tells that it is known not to be, which saves a look at every tensor.
+    """
     for group in state_dict.get("param_groups", ()):
-        for key in WHOLE_OPTIMIZER:
-            group.pop(key, None)
+        for key in group.keys() & WHOLE_OPTIMIZER:
+            del group[key]
         if "clock" in group:
             group["clock"] = int(group["clock"])
-    states = [state for state in state_dict.get("state", {}).values() if isinstance(state, dict)]
-    tensors = (value for state in states for value in state.values() if isinstance(value, Tensor))
-    if any(tensor.itemsize < 4 for tensor in tensors):
+    states = state_dict.get("state", {})
+    if not wide and _is_narrow(states):
         state_dict["format_version"] = FORMAT_VERSION
-        for key, state in state_dict["state"].items():
-            if isinstance(state, dict):
-                state_dict["state"][key] = {name: shards.sendable(value) for name, value in state.items()}
+        copy = shards.sendable if shards.process_count() else dict
+        states |= {key: copy(state) for key, state in states.items() if isinstance(state, dict)}
     return state_dict
+
+
+def _is_narrow(states: dict[Any, Any]) -> bool:
+    values = (value for state in states.values() if isinstance(state, dict) for value in state.values())
+    return any(isinstance(value, Tensor) and value.itemsize < 4 for value in values)
 
 
 def load(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> None:

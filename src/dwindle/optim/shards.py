@@ -54,9 +54,9 @@ def spread_like(param: Any, part: Tensor) -> Tensor:
     return DTensor(part, spec, requires_grad=False)
 
 
-def sendable(value: Any) -> Any:
-    """A state entry that a checkpoint tool can gather: neither gloo nor NCCL carries int16."""
-    return value.int() if is_distributed(value) and value.dtype == torch.int16 else value
+def sendable(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a parameter's state that a checkpoint tool can gather: neither gloo nor NCCL carries int16."""
+    return {key: t.int() if is_distributed(t) and t.dtype == torch.int16 else t for key, t in state.items()}
 
 
 def spread_of(param: Any) -> Spread:
