@@ -33,15 +33,18 @@ def is_backed(tensor: Tensor) -> bool:
     return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
 
-def extents(tensors: list[Tensor]) -> tuple[np.ndarray, np.ndarray]:
-    """Each tensor's address and the bytes that it spans, or zeros where it has no memory of its own."""
-    starts = [t.data_ptr() if type(t) in PLAIN and (t.is_cpu or t.device.type != "xla") else 0 for t in tensors]
-    sizes = [at and span(t) * t.itemsize for t, at in zip(tensors, starts, strict=True)]
-    return np.array(starts, np.int64), np.array(sizes, np.int64)
+def address_of(tensor: Tensor) -> int:
+    """0 where it has no memory of its own."""
+    return tensor.data_ptr() if type(tensor) in PLAIN and not tensor.is_xla else 0
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes that it spans from its address."""
+    return address_of(tensor) and span(tensor) * tensor.itemsize
 
 
 def overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The positions of those extents that overlap another."""
+    """The positions of those runs of memory that overlap another."""
     order = starts.argsort()
     order = order[sizes[order] > 0]
     begins = starts[order]
@@ -63,5 +66,4 @@ def _fingerprint(t: Any) -> tuple[int, int]:
         return ABSENT, ABSENT
     if type(t) not in PLAIN or t.layout != torch.strided:
         return 0, id(type(t))
-    address = t.data_ptr() if t.is_cpu or t.is_cuda else 0
-    return address, hash((t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), is_backed(t)))
+    return address_of(t), hash((t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), is_backed(t)))

@@ -8,10 +8,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dwindle.kernels import fingerprints
+from dwindle.kernels.fingerprints import address_of, extent, overlapping
 from dwindle.kernels.queued import is_capturing
 from dwindle.optim import shards
 from dwindle.optim.kinds import checked_layout
@@ -81,7 +82,8 @@ def step_during(optimizer: "Optimizer", loss: Tensor) -> None:
             plan = stepper.plans.get(place)
             if not (plan and plan.bind([param], state)):
                 checked_layout(param, stepper.members[place], state)
-        if fingerprints.overlapping(*fingerprints.extents([shards.local(param) for _, param in trained])).size:
+        parts = [shards.local(param) for _, param in trained]
+        if overlapping(*(np.array([*map(measure, parts)], np.int64) for measure in (address_of, extent))).size:
             raise RuntimeError(
                 f"two parameters share memory, so one would move while the other is still needed{INSTEAD}"
             )

@@ -108,8 +108,9 @@ def make_ready(kind: Kind, params: list[Tensor], members: Sequence[Member], stat
             raise RuntimeError(f"cannot make state that lies beside a {type(param).__name__} on {param.device}")
         state[param].clear()
         state[param].update(new)
-    for i in kind.indices[made:]:
-        state[params[i]].update(storage.blank_like(new, layout))
+    rest = kind.indices[made:]
+    for i, items in zip(rest, storage.blanks_like(new, layout, len(rest)), strict=True):
+        state[params[i]].update(items)
 
 
 def reader_for(params: list[Tensor]) -> MakeReader:

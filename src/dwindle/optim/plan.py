@@ -60,12 +60,7 @@ class Plan:
 
         self.keys = _keys(params, state)
         entries = self._entries(tensors, kinds)
-        # Threads would race over memory that two parameters share. A parameter is known by its gradient's position.
-        owners = {at: entry.grad for entry in chain.from_iterable(entries) for at in entry.arrays + entry.tallies}
-        self.written = np.array(list(owners), np.int64)
-        starts, self.sizes = fingerprints.extents([tensors[at] for at in owners])
-        self.tangled = {owners[at] for at in self.written[fingerprints.overlapping(starts, self.sizes)].tolist()}
-
+        self._find_tangles(tensors, entries)
         self.spreads = self._kernels(tensors, params, kinds, entries, settings)
         self.kernels = list(chain.from_iterable(self.spreads.values()))
         self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)
@@ -99,6 +94,19 @@ class Plan:
             rows = zip(indices, members, arrays, tallies, strict=True)
             entries.append([Entry(self.grads_at + i, m.group_index, m.place, size, a, t) for i, m, a, t in rows])
         return entries
+
+    def _find_tangles(self, tensors: list[Any], entries: list[list[Entry]]) -> None:
+        """Threads would race over memory that two parameters share. A parameter is known by its gradient's position."""
+        written, sizes, every = [], [], [*chain.from_iterable(entries)]
+        for rows in entries:
+            written += [at for entry in rows for at in entry.arrays + entry.tallies]
+            sizes += [fingerprints.extent(tensors[at]) for at in rows[0].arrays + rows[0].tallies] * len(rows)
+        self.written, self.sizes = np.array(written, np.int64), np.array(sizes, np.int64)
+        shared = set(self._overlaps().tolist())
+        self.tangled = {entry.grad for entry in every if shared and not shared.isdisjoint(entry.arrays + entry.tallies)}
+
+    def _overlaps(self) -> np.ndarray:
+        return self.written[fingerprints.overlapping(self.fixed[self.written], self.sizes)]
 
     def _kernels(
         self,
@@ -155,7 +163,7 @@ class Plan:
         same = np.array_equal(self.prints[: self.grads_at], self.expected[: self.grads_at])
         if not same or _keys(params, state) != self.keys or self.tangled or is_capturing():
             return False
-        if fingerprints.overlapping(self.fixed[self.written], self.sizes).size:
+        if self._overlaps().size:
             return False
         self.fixed_bytes = bytes(len(self.fixed_bytes))  # An interrupted move must not pass for none.
         for kernel in self.kernels:

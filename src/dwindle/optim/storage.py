@@ -140,9 +140,10 @@ def made_ready(
     return new | {key: value for key, value in state.items() if key not in replaced}
 
 
-def blank_like(new: Mapping[str, Tensor], layout: Layout) -> dict[str, Tensor]:
-    """Another state like one that was just made from nothing."""
-    return {key: t.clone() if key in layout.tallies else torch.zeros_like(t) for key, t in new.items()}
+def blanks_like(new: Mapping[str, Tensor], layout: Layout, count: int) -> Iterator[Iterable[tuple[str, Tensor]]]:
+    """The items of more states like one that was just made from nothing."""
+    columns = [map(torch.clone if key in layout.tallies else torch.zeros_like, [t] * count) for key, t in new.items()]
+    return map(zip, [new] * count, zip(*columns, strict=True))
 
 
 def narrowed(state: Mapping[str, Any]) -> dict[str, Any]:
