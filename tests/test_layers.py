@@ -61,8 +61,13 @@ def test_each_part_imports_only_the_layers_below():
         (f"from dwindle import cli, {', '.join(sorted(PLAIN))}", FRAMEWORKS),
         ("from dwindle import AdamW, RMSprop, SGDW", JAX | COMPILERS),
         ("import dwindle; dwindle.optax.adamw(1e-3, decay=0.01)", TORCH | COMPILERS),
+        (
+            "import dwindle, torch; p = torch.ones(1, requires_grad=True); o = dwindle.AdamW([p]); p.sum().backward(); "
+            "o.step(); o.zero_grad(); o.step_in_backward(p.sum()); o.load_state_dict(o.state_dict())",
+            {"torch._dynamo"},
+        ),
     ],
-    ids=["the package", "schedules and convert", "the plain layer and the command", "the optimizers", "optax"],
+    ids=["the package", "schedules and convert", "the plain layer and the command", "optimizers", "optax", "training"],
 )
 def test_no_framework_loads_before_it_is_needed(code, absent):
     command = [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"]

@@ -12,7 +12,6 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest  # noqa: F401  `cases` imports it.
 import torch
-import torch._dynamo  # torch's optimizers import it.
 
 
 def first_steps(environment):

@@ -165,6 +165,20 @@ def test_a_format_of_our_own_carries_a_version():
         optimizer.load_state_dict(saved)
 
 
+def test_the_version_follows_the_state_as_it_changes():
+    first, second = weights(shapes=[(3,), (3,)])
+    optimizer = train(dwindle.AdamW([{"params": [first]}, {"params": [second]}]), 1)
+    assert "format_version" not in optimizer.state_dict()
+    optimizer.param_groups[1]["moments"] = "compact"
+    saved = train(optimizer, 1).state_dict()
+    assert saved["format_version"] == 1
+    second.requires_grad_(False).grad = None  # The next plan leaves it out, and its state stays.
+    first.data = first.data.double()
+    first.grad = torch.ones_like(first)
+    optimizer.step()
+    assert optimizer.state_dict()["format_version"] == 1
+
+
 @each("storage", [STORAGE["float32"], STORAGE["bfloat16-24-compact"]])
 def test_loading_copies(storage):
     _, saved = saved_run(storage=storage, lr=torch.tensor(0.05))

@@ -83,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         if config.schedule is not None:
             keys["clock"] = now
         groups.interpret(self, group | keys, where)
-        taken = set(roster.identities(self.param_groups)) if self._built else self._taken
+        taken = {id(p) for other in self.param_groups for p in other["params"]} if self._built else self._taken
         if roster.enrol(param_group, self.param_groups, taken):
             param_group |= {key: value for key, value in self.defaults.items() if key not in param_group}
             self.param_groups.append(param_group)

@@ -3,17 +3,13 @@
 torch's own ways take a Python call or two for each parameter, and time quadratic in the number of groups.
 """
 
-from itertools import chain
+from itertools import count
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
 
 from dwindle.optim.groups import Group
-
-
-def identities(groups: list[Group]) -> list[int]:
-    return [*map(id, chain.from_iterable(group["params"] for group in groups))]
 
 
 def enrol(group: Group, others: list[Group], taken: set[int]) -> bool:
@@ -36,17 +32,16 @@ def enrol(group: Group, others: list[Group], taken: set[int]) -> bool:
 
 
 def numbered(groups: list[Group], state: dict[Any, Any]) -> dict[str, Any]:
-    """torch's state dict: each parameter is replaced by its first place among all of them."""
-    ids = identities(groups)
-    place = dict(zip(ids, range(len(ids)), strict=True))
-    if len(place) < len(ids):
-        place = dict(reversed([*zip(ids, range(len(ids)), strict=True)]))
+    """torch's state dict, in which each parameter is replaced by its place among all of them."""
+    packed, end = [dict(group) for group in groups], sum([len(group["params"]) for group in groups])
+    place: dict[int, int] = {}
+    for group in reversed(groups):  # Of two groups that list one parameter, the first numbers it.
+        end -= len(group["params"])
+        place.update(zip(map(id, group["params"]), count(end)))
+    for group in packed:
+        group["params"] = [*map(place.__getitem__, map(id, group.pop("params")))]
     try:
         keys = [*map(place.__getitem__, map(id, state))]
     except KeyError:  # Some hosts keep entries of their own in the state.
         keys = [place[id(key)] if isinstance(key, Tensor) else key for key in state]
-    places, packed, start = [*map(place.__getitem__, ids)], [], 0
-    for group in groups:
-        params = (settings := dict(group)).pop("params")
-        packed.append(settings | {"params": places[start : (start := start + len(params))]})
     return {"state": dict(zip(keys, state.values(), strict=True)), "param_groups": packed}

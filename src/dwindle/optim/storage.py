@@ -15,7 +15,7 @@ from dwindle.kernels import choice
 from dwindle.kernels.element import BITS, Method, Variant
 from dwindle.kernels.fingerprints import PLAIN, is_backed
 from dwindle.kernels.tensor import TORCH, SerialKernel, TensorKernel, load, memory_order, pieces, unload
-from dwindle.optim import shards
+from dwindle.optim import pages, shards
 
 EXTRA = "weight_extra"
 
@@ -104,7 +104,7 @@ def made_ready(
     """A checked `state`, completed and converted. With `copy` it shares no tensor with the old one."""
     rule, part = layout.variant.method.rule, shards.local(param)
     if not state and not rule.starts:  # The usual case, and zero is the same in every format.
-        zeros = {key: shards.spread_like(param, torch.zeros_like(part, dtype=d)) for key, d in layout.arrays.items()}
+        zeros = {key: shards.spread_like(param, pages.zeros_like(part, d)) for key, d in layout.arrays.items()}
         return {key: make_tally(start, layout) for key, start in layout.tallies.items()} | zeros
     found = {slot: pair for slot in rule.slots for pair in find(state, slot)}
     new: dict[str, Any] = {}
@@ -122,7 +122,7 @@ def made_ready(
         if not copy and _fits(param, old, dtype):
             new[key] = old
             continue
-        fresh = (torch.zeros_like if old is None else torch.empty_like)(part, dtype=dtype)
+        fresh = (pages.zeros_like if old is None else pages.empty_like)(part, dtype)
         if old is not None:  # Only the extra bits can differ in dtype here.
             source = shards.local_like(param, old)
             fresh.copy_(source if source.dtype == dtype else _resized(source, dtype))
@@ -142,7 +142,7 @@ def made_ready(
 
 def blanks_like(new: Mapping[str, Tensor], layout: Layout, count: int) -> Iterator[Iterable[tuple[str, Tensor]]]:
     """The items of more states like one that was just made from nothing."""
-    columns = [map(torch.clone if key in layout.tallies else torch.zeros_like, [t] * count) for key, t in new.items()]
+    columns = [map(torch.clone if key in layout.tallies else pages.zeros_like, [t] * count) for key, t in new.items()]
     return map(zip, [new] * count, zip(*columns, strict=True))
 
 
