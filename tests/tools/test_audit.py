@@ -213,6 +213,7 @@ def test_what_rounding_does_to_torchs_adamw():
         partial(torch.optim.NAdam, betas=(np.float64(0.8), 0.9)),
         partial(torch.optim.SGD, momentum=0.9),
         torch.optim.SGD,
+        partial(dwindle.SGDW, momentum=0.5),
         partial(torch.optim.RAdam, decoupled_weight_decay=True),
         partial(Custom, removed=lambda p, alpha, eta, w: eta * w * p),
         partial(Custom, removed=lambda p, alpha, eta, w: 2 * alpha * eta**2 * w * p),

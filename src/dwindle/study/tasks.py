@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ def advance(data: Data, starts: list[tuple[Settings, bytes | None]], save_every:
         _resident.clear()
         _resident[data.fingerprint] = Batches(data, _device())
     batches = _resident[data.fingerprint]
-    each = _in_lanes(batches.device)
+    each = partial(_in_lanes, batches.device)
     runs = each(lambda start: Run(start[0], batches, unpack(start[1]) if start[1] else None), starts)
     due = time.monotonic() + (sum(run.save_every for run in runs) if save_every is None else save_every)
     steps = [run.steps() for run in runs]
@@ -73,7 +73,7 @@ def measure(data: Data, settings: Settings, abreast: int) -> Pace:
     batches = Batches(data._replace(train=batch, validation=batch, test=batch), _device())
     settings = dataclasses.replace(settings, epochs=10**6)  # The timing must not outlast the schedule.
     (plan,) = batches.epoch(settings, 0)
-    each = _in_lanes(batches.device)
+    each = partial(_in_lanes, batches.device)
     runs = each(lambda _: Run(settings, batches), range(abreast))
 
     def train() -> None:
@@ -96,17 +96,13 @@ def measure(data: Data, settings: Settings, abreast: int) -> Pace:
     return Pace(seconds[0], seconds[1] / count / abreast, seconds[2] / count)
 
 
-def _in_lanes(device: torch.device) -> Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]:
+def _in_lanes(device: torch.device, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
     """A `map` that on CUDA does the work of each item on a stream of its own, so that they overlap."""
-
-    def each(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-        results = []
-        for lane, item in enumerate(items):
-            with torch.cuda.stream(_stream(device, lane)) if device.type == "cuda" else contextlib.nullcontext():
-                results.append(function(item))
-        return results
-
-    return each
+    results = []
+    for lane, item in enumerate(items):
+        with torch.cuda.stream(_stream(device, lane)) if device.type == "cuda" else contextlib.nullcontext():
+            results.append(function(item))
+    return results
 
 
 @cache

@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dwindle.optim.sgd import SGDW
 from dwindle.tools.probing import OFF, SETTINGS, WEIGHTS, Array, Step, agree, trajectory
 
-# The rules that dwindle shares with torch, and the settings that shape each.
+# dwindle's rules, and the settings that shape each.
 _RULES = {
     "Adam": ("betas", "eps", "amsgrad"),
     "NAdam": ("betas", "eps", "momentum_decay"),
@@ -25,6 +26,7 @@ _RULES = {
     "RMSprop": ("alpha", "eps", "momentum", "centered"),
     "Adagrad": ("lr_decay", "initial_accumulator_value", "eps"),
     "SGD": ("momentum", "dampening", "nesterov"),
+    "SGDW": ("momentum",),
 }
 
 
@@ -110,7 +112,7 @@ class TorchSubject:
             return self.build(WEIGHTS, SETTINGS[0][0], decay)[1].param_groups[0]
 
     def rule(self) -> tuple[str, dict[str, Any]] | None:
-        """The torch class, and its settings other than defaults, that takes the same steps without decay."""
+        """The class, and its settings other than defaults, that takes the same steps without decay."""
         lr = SETTINGS[0][0]
         group = self.group(OFF)
         if "beta1" in group and "beta2" in group:
@@ -119,7 +121,7 @@ class TorchSubject:
         for name, keys in _RULES.items():
             if name == "SGD" and "betas" in group:  # As bitsandbytes stores it.
                 group = {"momentum": group["betas"][0], **group}
-            cls = getattr(torch.optim, name)
+            cls = getattr(torch.optim, name, SGDW)
             defaults = inspect.signature(cls).parameters
             given = {key: _plain(group.get(key)) for key in (*keys, "maximize")}
             settings = {key: value for key, value in given.items() if value not in (None, defaults[key].default)}
