@@ -35,7 +35,7 @@ def is_backed(tensor: Tensor) -> bool:
 
 def address_of(tensor: Tensor) -> int:
     """0 where it has no memory of its own."""
-    return tensor.data_ptr() if type(tensor) in PLAIN and not tensor.is_xla else 0
+    return tensor.data_ptr() if type(tensor) in PLAIN and (tensor.is_cpu or tensor.device.type != "xla") else 0
 
 
 def extent(tensor: Tensor) -> int:
