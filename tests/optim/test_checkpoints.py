@@ -179,6 +179,15 @@ def test_the_version_follows_the_state_as_it_changes():
     assert optimizer.state_dict()["format_version"] == 1
 
 
+def test_state_made_in_the_backward_pass_carries_the_version():
+    wide, narrow = (torch.ones(3, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.bfloat16))
+    optimizer = dwindle.AdamW([wide, narrow])
+    wide.sum().backward()
+    optimizer.step()
+    optimizer.step_in_backward(narrow.sum())
+    assert optimizer.state_dict()["format_version"] == 1
+
+
 @each("storage", [STORAGE["float32"], STORAGE["bfloat16-24-compact"]])
 def test_loading_copies(storage):
     _, saved = saved_run(storage=storage, lr=torch.tensor(0.05))

@@ -567,3 +567,30 @@ def test_a_tensor_of_over_two_to_the_31_elements(fast_kernel):
     dwindle.SGD([p], lr=0.5).step()
     assert torch.equal(p[count:], -0.5 * grad[count:])
     assert not p[: 2**22].any()
+
+
+@each("storage", STORAGES)
+@each("device", {name: name for name in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]})
+def test_the_tensor_path_joins_any_mixture_of_shapes(storage, device, use_kernel):
+    use_kernel("tensor")
+    common = [(rows, 3, 2) for rows in range(20)] + [(30, 1000)] * 16  # The second form fills several batches.
+    shapes = [(0,), (0, 2), (), (1,), (1, 1), (7,), (5, 4), (300, 300), *common]
+    Twin(ADAMW, weights(storage.dtype, device, shapes), **storage.settings).run(2)
+    Twin(ADAMW, weights(storage.dtype, device, [(0,), (0,)]), **storage.settings).run(1)
+
+
+@each("storage", STORAGES)
+@each("case", CASES)
+def test_meta_parameters_get_meta_state(case, storage):
+    params = [torch.empty(n, dtype=storage.dtype, device="meta", requires_grad=True) for n in (5, 7)]
+    optimizer = case.build(params, **storage.settings)
+    torch.cat(params).sum().backward()
+    optimizer.step()
+    assert all(t.is_meta for state in optimizer.state.values() for t in state.values() if t.dim())
+
+
+def test_a_setting_beyond_float32_acts_as_infinite(fast_kernel):
+    (p,) = weights(shapes=[(5,)])
+    p.grad, before = torch.ones(5), p.detach().clone()
+    dwindle.AdamW([p], eps=1e39, weight_decay=0).step()
+    assert torch.equal(p, before)

@@ -51,3 +51,19 @@ def test_a_parameter_taken_out_by_hand_can_be_added_again():
     optimizer = dwindle.AdamW(LEAVES[:2])
     optimizer.add_param_group({"params": optimizer.param_groups[0]["params"].pop()})
     assert [group["params"] for group in optimizer.state_dict()["param_groups"]] == [[0], [1]]
+
+
+def test_another_base_class_has_its_say():
+    class Counting(torch.optim.AdamW):
+        def add_param_group(self, group):
+            super().add_param_group(group | {"counted": True})
+
+        def state_dict(self):
+            return super().state_dict() | {"mine": 1}
+
+    class Both(dwindle.AdamW, Counting):
+        pass
+
+    saved = Both(LEAVES).state_dict()
+    assert saved["mine"] == 1
+    assert saved["param_groups"][0]["counted"]

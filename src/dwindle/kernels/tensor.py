@@ -179,6 +179,7 @@ class TensorKernel:
         limit = piece_size(self.device) // JOINED
         batches: dict[object, list[Piece]] = defaultdict(list)  # Tensors join if all but their first sizes are equal.
         filled: Counter[object] = Counter()
+        entries = [entry for entry in entries if entry.size]  # Not every device can split a batch of nothing.
         forms = [tensors[entry.grad].shape[1:] for entry in entries]
         counts = Counter(forms)
         for entry, own in zip(entries, forms, strict=True):

@@ -35,7 +35,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "add_mul": lambda x, s, y, z, out=None: torch.addcmul(x, y, z, value=s, out=out),
     "add_div": lambda x, s, y, z, out=None: torch.addcdiv(x, y, z, value=s, out=out),
 }
-BINARY = ("add", "sub", "mul", "and", "or", "xor", "shl", "shr")
+COMMUTING = ("add", "mul", "and", "or", "xor")
 
 
 class Call(NamedTuple):
@@ -70,7 +70,11 @@ class Program:
             free = [a for a in spent if a.dtype == node.dtype and a.name not in ("grad", "noise") and a not in shared]
             reuse = slot[free[0]] if free and name in ON_TENSORS else None
             function = ON_TENSORS.get(name) or _without_out(node)
-            operands = [slot[a] if _is_tensor(a) or name not in BINARY else self._box(slot[a], node) for a in args]
+            operands = [slot[a] for a in args]
+            if name in COMMUTING and not _is_tensor(args[0]):
+                operands.reverse()  # Some devices take a scalar on the CPU only in second place.
+            if name in COMMUTING and not all(map(_is_tensor, args)):
+                operands[1] = self._box(operands[1], node)
             self.calls.append(Call(function, operands, slot[node], reuse, [slot[a] for a in spent]))
 
     def _box(self, slot: int, user: Node) -> int:
@@ -85,7 +89,7 @@ class Program:
                 values[slot] = scalars[name][key]
         for function, args, result, *_ in self.scalar_calls:
             values[result] = function(*[values[i] for i in args])
-        return values + [torch.full((), values[i], dtype=getattr(torch, d), device="cpu") for i, d in self.boxed]
+        return values + [torch.tensor(values[i], dtype=getattr(torch, d), device="cpu") for i, d in self.boxed]
 
     def run(self, prepared: list[Any], arrays: list[Tensor], grad: Tensor, noise: Sequence[Tensor]) -> list[Tensor]:
         """The new arrays. Each is its old one, overwritten, or shares no memory with any."""

@@ -84,7 +84,7 @@ class Optimizer(torch.optim.Optimizer):
             keys["clock"] = now
         groups.interpret(self, group | keys, where)
         taken = {id(p) for other in self.param_groups for p in other["params"]} if self._built else self._taken
-        if roster.enrol(param_group, self.param_groups, taken):
+        if _is_torchs(super().add_param_group) and roster.enrol(param_group, self.param_groups, taken):
             param_group |= {key: value for key, value in self.defaults.items() if key not in param_group}
             self.param_groups.append(param_group)
         else:
@@ -185,14 +185,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @_never_compiled
     def state_dict(self) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
-        state_dict = roster.numbered(self.param_groups, self.state)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            result = post_hook(self, state_dict)
-            state_dict = state_dict if result is None else result
-        plan = self._ready().plans.get(None)
-        return checkpoints.finish(state_dict, wide=plan is not None and plan.wide)
+        hooks = self._optimizer_state_dict_pre_hooks or self._optimizer_state_dict_post_hooks
+        if hooks or not _is_torchs(super().state_dict):
+            return checkpoints.finish(super().state_dict(), wide=False)
+        return checkpoints.finish(roster.numbered(self.param_groups, self.state), self._ready().is_wide())
 
     @_never_compiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -223,6 +219,11 @@ class NotInTorch(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         super().__init__(params, defaults)
+
+
+def _is_torchs(method: Any) -> bool:
+    """Whether no other base class of a user's stands between ours and torch's, which `roster` would pass over."""
+    return method.__func__ is getattr(torch.optim.Optimizer, method.__name__, None)
 
 
 def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:

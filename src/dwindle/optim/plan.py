@@ -42,7 +42,7 @@ class Plan:
         self.wrapped = any(type(p) not in PLAIN for p in params)
         tensors = self._collect(params, state, [None] * len(params))
         self.grads_at = len(tensors) - len(params)
-        self.wide = all(getattr(t, "itemsize", 4) >= 4 for t in tensors[len(params) : self.grads_at])  # As in torch.
+        self.wide = all(getattr(t, "itemsize", 4) >= 4 for t in tensors[len(params) : self.grads_at])
         self.layouts: dict[int, Layout] = {}
         self.grad_dtypes: dict[int, torch.dtype] = {}
         for layout, indices in kinds:

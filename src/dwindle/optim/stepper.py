@@ -61,6 +61,10 @@ class Stepper:
             if squares is not None:
                 self.report_late_skip()
 
+    def is_wide(self) -> bool:
+        """Whether the last step is known to have left all the state in torch's formats."""
+        return len(self.plans) == 1 and None in self.plans and self.plans[None].wide
+
     def report_late_skip(self) -> None:
         if has_skipped(self.reader.settings):
             warnings.warn(SKIPPED, stacklevel=2)
