@@ -20,7 +20,6 @@ from models import MODELS, TENFOLD, TUNED, UNTUNED
 RESULTS = Path(__file__).parent / "results" / "step.csv"
 KEY = ("device", "threads", "model", "job")
 BANDWIDTH = "memory bandwidth"  # The time that 28 bytes a parameter take, at the best rate of a simple loop.
-EVERYDAY = ["AdamW", "clip", "bfloat16"]
 
 
 def parameters(model, device):
@@ -128,7 +127,7 @@ def main():
         # On a CPU, torch takes minutes to compile its step for hundreds of tensors.
         "peers": (tuned[1:], list(PEER_JOBS)) if gpu else (["LoRA", "GPT-2"], list(PEER_JOBS)[:-1]),
         "untuned": (list(UNTUNED), list(JOBS)),
-        "tenfold": (list(TENFOLD), EVERYDAY),
+        "tenfold": (list(TENFOLD), list(JOBS)),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", default=["main", "peers"], help=f"any of {', '.join(suites)}")
