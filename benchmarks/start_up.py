@@ -1,4 +1,4 @@
-"""Times what happens once: the first step of a process, each command's start, and each tool's call."""
+"""Times what happens once: a process's first optimizer and step, each command's start, and each tool's call."""
 
 import os
 import shlex
@@ -9,17 +9,15 @@ import timeit
 from functools import partial
 
 PROCESS = """
-import time, torch, dwindle
+import functools, time, torch, dwindle
 model = torch.nn.Linear(64, 10)
 model(torch.ones(64)).sum().backward()
-optimizer = dwindle.AdamW(model.parameters())
 start = time.perf_counter()
-optimizer.step()
+{}(model.parameters()).step()
 print(time.perf_counter() - start)
 """
 COMMANDS = [
-    "-c 'import torch; torch.optim.AdamW([torch.ones(1)])'",
-    "-c 'import torch, dwindle; dwindle.AdamW([torch.ones(1)])'",
+    "-c 'import torch'",
     "-c 'import dwindle'",
     "-m dwindle train --help",
     "-m dwindle study --show",
@@ -49,8 +47,8 @@ def tools():
     }
 
 
-def slowest(count, cache):
-    command, environment = [sys.executable, "-c", PROCESS], os.environ | {"NUMBA_CACHE_DIR": cache}
+def slowest(count, cache, optimizer="dwindle.AdamW"):
+    command, environment = [sys.executable, "-c", PROCESS.format(optimizer)], os.environ | {"NUMBA_CACHE_DIR": cache}
     processes = [subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) for _ in range(count)]
     return max(float(process.communicate()[0]) for process in processes)
 
@@ -59,6 +57,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
         print(f"new install: {slowest(1, one):.2f} s")
         print(f"later: {slowest(1, one):.2f} s")
+        print(f"torch fused: {slowest(1, one, 'functools.partial(torch.optim.AdamW, fused=True)'):.2f} s")
         print(f"eight at once on a new install: {slowest(8, other):.2f} s")
     for words in COMMANDS:
         start = partial(subprocess.run, [sys.executable, *shlex.split(words)], check=True, capture_output=True)
