@@ -41,7 +41,7 @@ class Optimizer(torch.optim.Optimizer):
         self._mirrored: dict[int, dict[str, float]] = {}
         self._stepper: Stepper | None = None
         self._built = self._decay_is_used = False
-        self._taken: set[int] = set()  # The parameters so far, by identity. Users may edit the groups later.
+        self._taken: set[int] = set()  # The parameters so far. Not kept afterwards, when users may edit the groups.
         chosen = decay.given(vars(config))
         in_torch_unit = chosen is not None and chosen.keyword == "weight_decay"
         arguments["weight_decay"] = decay.amount(chosen, 0, None, "") if chosen and in_torch_unit else 0.0

@@ -62,7 +62,7 @@ class Stepper:
                 self.report_late_skip()
 
     def is_wide(self) -> bool:
-        """Whether the last step is known to have left all the state in torch's formats."""
+        """Whether the last step is known to have left no state tensor of under 4 bytes an element."""
         return len(self.plans) == 1 and None in self.plans and self.plans[None].wide
 
     def report_late_skip(self) -> None:
