@@ -1,0 +1,147 @@
+"""Every private name of torch that we use.
+
+None is needed at import. Where one has gone, a function takes a slower public way, or says what to install.
+"""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(name: str) -> Any:
+    """The object "module:attribute", or None."""
+    with contextlib.suppress(ImportError, AttributeError):
+        return resolve_name(name)
+    return None
+
+
+def _require(found: Any, purpose: str) -> Any:
+    if found is None:
+        raise RuntimeError(f"torch {torch.__version__} lacks what dwindle needs to {purpose}: upgrade dwindle")
+    return found
+
+
+# Hooks
+
+_GLOBAL_HOOKS = [_find(f"torch.optim.optimizer:_global_optimizer_{when}_hooks") for when in ("pre", "post")]
+
+
+def is_observed(optimizer: Any) -> bool:
+    """Whether a hook or the profiler may be waiting for a step. torch's wrapper costs as much as a small one."""
+    try:
+        own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        return bool(own or _GLOBAL_HOOKS != [{}, {}] or torch.autograd.profiler._is_profiler_enabled)
+    except AttributeError:
+        return True
+
+
+def load_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    return [*_require(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", None), "load a state").values()]
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    saved = [(live, dict(_require(live, "step an optimizer unseen"))) for live in _GLOBAL_HOOKS]
+    try:
+        for live, _ in saved:
+            live.clear()
+        yield
+    finally:
+        for live, hooks in saved:
+            live.update(hooks)
+
+
+def tell_schedulers_of_a_step(optimizer: Any) -> None:
+    optimizer._opt_called = True
+
+
+def preserves_state_dtype() -> bool:
+    """Whether this runs inside `torch.optim.preserve_state_dtype_on_load()`."""
+    setting = _find("torch.optim._utils:_preserve_state_dtype_on_load")
+    return setting is not None and bool(setting.get())
+
+
+# Tracing and autograd
+
+_mode_count = _find("torch._C:_len_torch_function_stack"), _find("torch._C:_len_torch_dispatch_stack")
+
+
+def is_tracing() -> bool:
+    """Whether `make_fx` or `FakeTensorMode` is taking note of operations."""
+    functions, dispatches = _mode_count
+    if functions and dispatches and not (functions() or dispatches()):
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None or is_fake(torch.empty(0, device="cpu"))
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return hasattr(tensor, "fake_mode")
+
+
+def constant_factor(node: Any) -> Tensor | None:
+    """What the forward pass multiplied by at a node of the graph, if that is at hand without recomputing it."""
+    saved = _require(getattr(node, "_raw_saved_other", None), "look for a scaled loss")
+    return None if saved.unpack_hook else node._saved_other
+
+
+# Devices
+
+
+def raw_stream(index: int) -> int:
+    """The handle of a GPU's current stream. A `torch.cuda.Stream` is slow to make."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw(index) if raw else torch.cuda.current_stream(index).cuda_stream
+
+
+def cpu_has_bfloat16() -> bool:
+    supported = _find("torch.cpu:_is_avx512_bf16_supported")
+    return bool(supported and supported())
+
+
+def native_library() -> ctypes.CDLL | None:
+    """torch's own binary, which leads to the symbols of the libraries that it has loaded."""
+    path = _find("torch._C:__file__")
+    return ctypes.CDLL(path) if path else None
+
+
+def tensor_internals(probe: Tensor) -> tuple[int, int, int, int] | None:
+    """The addresses of a tensor's C++ object and of its storage's, its dispatch keys, and those of lazy views."""
+    with contextlib.suppress(AttributeError):
+        views = torch._C.DispatchKey.Negative, torch._C.DispatchKey.Conjugate
+        lazy = sum(torch._C.DispatchKeySet(key).raw_repr() for key in views)
+        return probe._cdata, probe.untyped_storage()._cdata, torch._C._dispatch_keys(probe).raw_repr(), lazy
+    return None
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if together := getattr(torch, "_foreach_copy_", None):
+        together(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+# Sharding
+
+_local_field = attrgetter("_local_tensor")
+
+
+def local_shard(tensor: Any) -> Tensor:
+    """This process's part of a DTensor. `to_local` takes longer than the step of a small tensor."""
+    try:
+        return _local_field(tensor)
+    except AttributeError:
+        return tensor.detach().to_local()
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FullyShardedDataParallel has made it a part of a flat parameter."""
+    return hasattr(param, "_fsdp_flattened")
