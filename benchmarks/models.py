@@ -58,6 +58,7 @@ UNTUNED = {
     "embedding": lambda: [(100_000, 256)],
     "tiny": lambda: [(1 + i % 61,) for i in range(5000)],
     "experts": lambda: [*linear(128, 512), *linear(512, 128)] * 64,  # A quarter of them get gradients at each step.
+    "heads": lambda: [(16, 16)] * 1500,  # 12 of them get a gradient at each step.
 }
 TENFOLD = {
     "ViT x10": lambda: vit(896, 23),

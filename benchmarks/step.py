@@ -50,6 +50,19 @@ def routing(params):
     return route
 
 
+def sampling(params):
+    """Before each step, leave gradients on 12 random tensors."""
+    grads, choice = [param.grad for param in params], random.Random(0)
+
+    def sample():
+        for param in params:
+            param.grad = None
+        for i in choice.sample(range(len(params)), 12):
+            params[i].grad = grads[i]
+
+    return sample
+
+
 def race(calls, device, seconds):
     """The median milliseconds of each (call, what to do before it)."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -76,7 +89,8 @@ def enter(contender, model, job, device):
     call()
     before()
     call()
-    return call, routing(params) if model.startswith("experts") and job in ("AdamW", "clip") else before
+    some = {"experts": routing, "heads": sampling}.get(model.split()[0])
+    return call, some(params) if some and job in ("AdamW", "clip") else before
 
 
 def measure(model, job, device, seconds):
@@ -85,7 +99,7 @@ def measure(model, job, device, seconds):
     torch.compiler.reset()  # Past a few compilations of one function, torch stops compiling it.
     rivals, results = dict((JOBS | PEER_JOBS)[job]), {}
     ours = enter(rivals.pop("dwindle"), model, job, device)
-    tuned = model not in UNTUNED | TENFOLD
+    tuned = model not in UNTUNED | TENFOLD or model == "heads"
     for name, contender in rivals.items():
         if name in ("torch default", "torch foreach") and "torch fused" in rivals and (job != "AdamW" or not tuned):
             continue  # They take long, and are never torch's best.

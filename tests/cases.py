@@ -108,6 +108,11 @@ def params_of(optimizer):
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
+def kernels_of(optimizer):
+    """Those that were built last."""
+    return [*optimizer._plans[None].batches.values()][-1].kernels
+
+
 def fill(params, seed):
     """Give gradients that depend on the seed alone, and that every dtype holds exactly."""
     generator = torch.Generator().manual_seed(seed)

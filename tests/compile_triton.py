@@ -9,9 +9,10 @@ from cases import CASES, STORAGES, weights
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from dwindle.kernels import cuda, triton_device
+from dwindle.kernels.cuda import device as triton_device
+from dwindle.kernels.cuda import kernel as cuda
 from dwindle.kernels.element import BITS
-from dwindle.optim import groups, storage
+from dwindle.optim import state
 
 STEP = ["*i64"] * 3 + ["*fp64"] * 5 + ["*i64"]
 SQUARES = ["*i64"] * 3 + ["*fp64", "*i64", "*fp64"]
@@ -38,7 +39,7 @@ def builds():
         options = {"max_grad_norm": 1.0} if i % 2 else {"cautious_decay": True, "decay": 0.1}
         optimizer = case.build(weights(stored.dtype), **stored.settings, **options)
         group = optimizer.param_groups[0]
-        variant = storage.layout_of(group["params"][0], groups.interpret(optimizer, group, "")[0], "").variant
+        variant = state.spec_of(group["params"][0], optimizer.spec.interpret(group, "")[0], "").variant
         grad, names = variant.grad.dtype, {"case": case.id, "storage": stored.id}
         for arch in (80, 90, 100):
             constants = cuda.step_constants(variant)

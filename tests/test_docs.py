@@ -34,7 +34,7 @@ def test_docstrings_hold(module):
 
 def test_every_public_name_and_keyword_is_documented():
     text = "".join(page.read_text("utf-8") for page in PAGES)
-    names = [*dwindle.__all__, *import_module("dwindle.optim.options").KEYWORDS]
+    names = [*dwindle.__all__, *import_module("dwindle.optim.options").OURS]
     assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b[^`\n]*`", text)] == []
 
 

@@ -10,13 +10,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cases import CASES, STORAGES
+from cases import CASES, STORAGES, kernels_of
 
 import dwindle
 
 pytest.importorskip("triton")
 
-from dwindle.kernels import cuda, queued, trial, triton_device
+from dwindle.kernels.cuda import device as triton_device
+from dwindle.kernels.cuda import kernel as cuda
+from dwindle.kernels.cuda import queued, trial
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -91,7 +93,7 @@ def test_a_table_is_sent_only_when_it_has_changed(device):
             activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True, acc_events=True
         ) as profile:
             optimizer.step()
-        words = [[optimizer._stepper.plans[None].kernels[0].changing.words.numel()]] * 2
+        words = [[kernels_of(optimizer)[0].changing.words.numel()]] * 2
         return sum(event.name == "aten::copy_" and event.input_shapes[:2] == words for event in profile.events())
 
     optimizer.step()
@@ -151,15 +153,17 @@ def test_a_capturable_schedule_runs_on_the_device(schedule, use_kernel):
 @pytest.fixture
 def untried(monkeypatch):
     trial._passed.cache_clear()
+    cuda.launchers.cache_clear()
     monkeypatch.setattr(trial, "_warned", [])
     yield
     trial._passed.cache_clear()
+    cuda.launchers.cache_clear()
 
 
 def variant_of(dtype):
     optimizer = dwindle.AdamW(model("cpu", dtype))
     optimizer.step()
-    return optimizer._stepper.plans[None].kernels[0].variant
+    return kernels_of(optimizer)[0].variant
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
@@ -168,10 +172,10 @@ def test_a_failed_trial_says_so_once_and_takes_the_tensor_path(fault, untried, m
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     if fault == "missing":
         monkeypatch.setitem(sys.modules, "triton.language", None)
-        monkeypatch.delitem(sys.modules, "dwindle.kernels.cuda")
+        monkeypatch.delitem(sys.modules, "dwindle.kernels.cuda.kernel")
     else:  # As a miscompiled kernel would, it leaves the step counts alone.
         constants = cuda.step_constants
-        monkeypatch.setattr(cuda, "step_constants", lambda variant: constants(variant) | {"TALLIES": 0})
+        monkeypatch.setattr(cuda, "step_constants", lambda variant: constants(variant) | {"SCALARS": 0})
     with pytest.warns(UserWarning, match="tensor operations") as caught:
         chosen = {trial.triton_kernel(variant, device, required=False) for variant in variants}
     assert (len(caught), chosen) == (1, {trial.TensorKernel})

@@ -6,22 +6,25 @@ probability equal to the fraction that would be lost, which makes the stored val
 """
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import ClassVar
 
 from dwindle.ops import Ops, Value
-from dwindle.rules import Slot
+from dwindle.rules import EXACT, Slot
 
 SIGN = -(1 << 31)
 MAGNITUDE = (1 << 31) - 1
 HALFWAY = 0x8000  # As noise, this rounds to the nearest.
 MOMENTS = ("float32", "bfloat16", "compact")
 WEIGHT_BITS = (16, 24, 32)
+LARGEST = {"float32": 3.4028234663852886e38, "float64": sys.float_info.max}
+TINY = {"float32": 2.0**-126, "float64": sys.float_info.min}  # The smallest normal numbers.
 
 
-def noise_key(step: Value, place: Value) -> Value:
+def noise_key(count: Value, param_index: Value) -> Value:
     """A seed for one parameter at one step, so that a run repeats and replicas agree."""
-    return _stir(_stir(_stir(step * 0x2C1B3C6D) + place * 0x297A2D39))
+    return _stir(_stir(_stir(count * 0x2C1B3C6D) + param_index * 0x297A2D39))
 
 
 def noise(key: Value, index: Value) -> tuple[Value, Value]:
@@ -129,6 +132,11 @@ class Ratio8(Format):
         return ((anchor >> 2) & (0x7FF << 19)) + (953 << 19)
 
 
+def finite(op: Ops, theta: Value, precision: str) -> Value:
+    """The weight that decays. An infinite one, as in an attention mask, must not meet ∞ − ∞ or 0·∞."""
+    return op.maximum(-LARGEST[precision], op.minimum(LARGEST[precision], theta))
+
+
 def largest_ratio(beta1: float, beta2: float) -> float:
     """The most that Adam's |m|/√v can reach, by the Cauchy-Schwarz inequality."""
     if beta1**2 >= beta2:
@@ -147,7 +155,7 @@ CODES = {f.dtype: f for f in (Unsigned16(), Ratio8())}
 
 def moment_format(slot: Slot, moments: str) -> Format:
     """The format of one slot under a `moments=` setting, or under "float64"."""
-    if slot is Slot.EXACT and moments != "float64":
+    if slot in EXACT and moments != "float64":
         return FLOATS["float32"]
     if moments == "compact":
         return {Slot.SIGNED: BFloat16(), Slot.SQUARE: Unsigned16(), Slot.MEAN: Ratio8()}[slot]

@@ -8,15 +8,17 @@ Python number, a torch tensor, a JAX array, or a node of the graph that the fuse
     bits(x), from_bits(i)                   a float32 as an int32, and back
     around(table, x)                        the neighbours a ≤ x < b in a sorted tuple
 
-Integers are int32 and wrap, and `>>` keeps the sign. A scalar takes the precision of the array that it meets.
+Of Python's operators, a rule may use + - * / ** and comparisons, and on integers & | ^ << >>. Conditions combine with
+& | ^. Integers are int32 and wrap, and `>>` keeps the sign.
+A scalar takes the precision of the array that it meets.
 """
 
 import bisect
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
-Ops: TypeAlias = Any
-Value: TypeAlias = Any
+type Ops = Any
+type Value = Any
 
 
 class NumberOps:

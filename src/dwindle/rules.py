@@ -7,14 +7,16 @@ paper's η·α, `decay` is its η·λ or the L2 coefficient, and `step` counts f
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import ClassVar
 
 from dwindle.ops import Ops, Value
 
 State = dict[str, Value]
+Numbers = SimpleNamespace
 
 
-def descent(op: Ops, rule: "Rule", theta: Value, g: Value, state: State, s: Any) -> Value:
+def descent(op: Ops, rule: "Rule", theta: Value, g: Value, state: State, s: Numbers) -> Value:
     """What one step subtracts from the weight θ. It is one sum, so that the new weight is rounded once."""
     if not s.decoupled:
         return rule.update(op, g + s.decay * theta, state, s)
@@ -32,6 +34,10 @@ class Slot(Enum):
     SQUARE = "never negative"
     MEAN = "at most a small multiple of the root of the rule's first SQUARE"
     EXACT = "subtracted from its near equal, so it needs every bit"
+    EXACT_SQUARE = "both exact and never negative"
+
+
+EXACT = (Slot.EXACT, Slot.EXACT_SQUARE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Rule:
     """A rule's fields choose its form, and are fixed when a kernel is compiled."""
 
     settings: ClassVar[tuple[str, ...]] = ()  # The numbers that it reads from `s`.
-    tallies: ClassVar[dict[str, float]] = {"step": 0.0}  # State with one number for a tensor, and its start.
+    scalars: ClassVar[dict[str, float]] = {"step": 0.0}  # State with one number for a tensor, and its start.
     starts: ClassVar[dict[str, str]] = {}  # The setting that a moment starts from, where that is not zero.
 
     @property
@@ -47,7 +53,7 @@ class Rule:
         """State with one number for each weight, under torch's names."""
         raise NotImplementedError
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         """Advance `state` by the gradient g, and return the step without its decay."""
         raise NotImplementedError
 
@@ -62,7 +68,7 @@ class SGDW(Rule):
     def slots(self) -> dict[str, Slot]:
         return {"momentum_buffer": Slot.SIGNED}
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         m = state["momentum_buffer"] = s.momentum * state["momentum_buffer"] + s.lr * g
         return m
 
@@ -79,22 +85,27 @@ class Adam(Rule):
         peak = {"max_exp_avg_sq": Slot.SQUARE} if self.amsgrad else {}
         return {"exp_avg": Slot.MEAN, "exp_avg_sq": Slot.SQUARE, **peak}
 
-    def moments(self, op: Ops, g: Value, state: State, s: Any) -> tuple[Value, Value]:
+    def moments(self, op: Ops, g: Value, state: State, s: Numbers) -> tuple[Value, Value]:
         m = state["exp_avg"] = s.beta1 * state["exp_avg"] + (1 - s.beta1) * g
         v = state["exp_avg_sq"] = s.beta2 * state["exp_avg_sq"] + (1 - s.beta2) * g * g
         if self.amsgrad:
             v = state["max_exp_avg_sq"] = op.maximum(state["max_exp_avg_sq"], v)
         return m, v
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         m, v = self.moments(op, g, state, s)
         v_hat = debias(s.beta2, s.step) * v
-        return s.lr * debias(s.beta1, s.step) * m / (op.sqrt(v_hat) + s.eps)
+        return s.lr * debias(s.beta1, s.step) * m / (op.sqrt(v_hat) + epsilon(op, s, 1 - s.beta2))
 
 
 def debias(beta: Value, step: Value) -> Value:
     """The factor that turns m into m̂, or v into v̂."""
     return 1 / (1 - beta**step)
+
+
+def epsilon(op: Ops, s: Numbers, weight: Value) -> Value:
+    """ε, but no less than the √v that goes missing where `weight`·g² is under `s.tiny`, and is flushed to zero."""
+    return op.maximum(s.eps, (s.tiny / op.maximum(1e-9, weight)) ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -104,13 +115,13 @@ class SGD(Rule):
     has_momentum: bool = False
     nesterov: bool = False
     settings = ("momentum", "dampening")
-    tallies: ClassVar[dict[str, float]] = {}
+    scalars: ClassVar[dict[str, float]] = {}
 
     @property
     def slots(self) -> dict[str, Slot]:
         return {"momentum_buffer": Slot.SIGNED} if self.has_momentum else {}
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         if not self.has_momentum:
             return s.lr * g
         share = op.where(s.step > 1, 1 - s.dampening, 1.0)
@@ -123,28 +134,28 @@ class NAdam(Adam):
     """Adam with Nesterov's momentum (Dozat, 2016)."""
 
     settings = (*Adam.settings, "momentum_decay")
-    tallies: ClassVar[dict[str, float]] = {"step": 0.0, "mu_product": 1.0}
+    scalars: ClassVar[dict[str, float]] = {"step": 0.0, "mu_product": 1.0}
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         m, v = self.moments(op, g, state, s)
         mu, mu_next = (s.beta1 * (1 - 0.5 * 0.96 ** (t * s.momentum_decay)) for t in (s.step, s.step + 1))
-        product = state["mu_product"] = s.as_tally(state["mu_product"] * s.as_tally(mu))
+        product = state["mu_product"] = s.as_stored(state["mu_product"] * s.as_stored(mu))
         ahead = s.lr * (1 - mu) / (1 - product) * g + s.lr * mu_next / (1 - product * mu_next) * m
-        return ahead / (op.sqrt(debias(s.beta2, s.step) * v) + s.eps)
+        return ahead / (op.sqrt(debias(s.beta2, s.step) * v) + epsilon(op, s, 1 - s.beta2))
 
 
 @dataclass(frozen=True)
 class RAdam(Adam):
     """Rectified Adam (Liu et al., 2020): plain momentum until the variance of v is finite."""
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         m, v = self.moments(op, g, state, s)
         rho_limit = 2 / (1 - s.beta2) - 1
         rho = rho_limit - 2 * s.step * s.beta2**s.step * debias(s.beta2, s.step)
         now, limit = op.maximum(5.0, rho), op.maximum(5.0, rho_limit)  # Keeps the unused branch finite.
         rectifier = op.sqrt((now - 4) * (now - 2) * limit / ((limit - 4) * (limit - 2) * now))
         plain = s.lr * debias(s.beta1, s.step) * m
-        adaptive = rectifier * op.sqrt(1 - s.beta2**s.step) * plain / (op.sqrt(v) + s.eps)
+        adaptive = rectifier * op.sqrt(1 - s.beta2**s.step) * plain / (op.sqrt(v) + epsilon(op, s, 1 - s.beta2))
         return op.where(rho > 5, adaptive, plain)
 
 
@@ -159,9 +170,9 @@ class Adagrad(Rule):
     def slots(self) -> dict[str, Slot]:
         return {"sum": Slot.SQUARE}
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         total = state["sum"] = state["sum"] + g * g
-        return s.lr / (1 + (s.step - 1) * s.lr_decay) * g / (op.sqrt(total) + s.eps)
+        return s.lr / (1 + (s.step - 1) * s.lr_decay) * g / (op.sqrt(total) + epsilon(op, s, 1 / s.step))
 
 
 @dataclass(frozen=True)
@@ -174,15 +185,16 @@ class RMSprop(Rule):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        slots = {"square_avg": Slot.EXACT, "grad_avg": Slot.EXACT} if self.centered else {"square_avg": Slot.SQUARE}
+        exact = {"square_avg": Slot.EXACT_SQUARE, "grad_avg": Slot.EXACT}
+        slots = exact if self.centered else {"square_avg": Slot.SQUARE}
         return slots | ({"momentum_buffer": Slot.SIGNED} if self.has_momentum else {})
 
-    def update(self, op: Ops, g: Value, state: State, s: Any) -> Value:
+    def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         v = state["square_avg"] = s.alpha * state["square_avg"] + (1 - s.alpha) * g * g
         if self.centered:
             mean = state["grad_avg"] = s.alpha * state["grad_avg"] + (1 - s.alpha) * g
             v = op.maximum(0.0, v - mean * mean)  # Rounding can take a variance below zero.
-        direction = g / (op.sqrt(v) + s.eps)
+        direction = g / (op.sqrt(v) + epsilon(op, s, 1 - s.alpha))
         if self.has_momentum:
             direction = state["momentum_buffer"] = s.momentum * state["momentum_buffer"] + direction
         return s.lr * direction

@@ -114,6 +114,18 @@ def step_drop(milestones: Iterable[int], factor: float = 0.1, warmup: int = 0) -
     return StepDrop(steps, number("factor", factor), warmup)
 
 
+def cycle_at(schedule: object, step: int) -> tuple[int, int] | None:
+    """Where the cycle starts and ends, if `schedule` is one of ours and has cycles."""
+    return schedule.cycle(NUMBERS, step) if isinstance(schedule, Schedule) else None
+
+
+def checked_total(total_steps: object, schedule: object) -> int:
+    steps = whole("total_steps", total_steps, low=1)
+    if cycle_at(schedule, 0) not in (None, (0, steps)):
+        raise ValueError(f"total_steps is {steps}, but the schedule has its own length: leave it out")
+    return steps
+
+
 def _cosine_settings(name: str, steps: int, floor: float, warmup: int) -> tuple[int, float, int]:
     steps, warmup = whole(name, steps, low=1), whole("warmup", warmup)
     if warmup >= steps:

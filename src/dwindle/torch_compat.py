@@ -69,13 +69,24 @@ def preserves_state_dtype() -> bool:
 
 # Tracing and autograd
 
-_mode_count = _find("torch._C:_len_torch_function_stack"), _find("torch._C:_len_torch_dispatch_stack")
+_count_modes = _find("torch._C:_len_torch_dispatch_stack") or (lambda: 1)
+
+
+def never_compiled[F: Callable[..., Any]](function: F) -> F:
+    """As `torch.compiler.disable`, whose wrapper adds a tenth to the step of a small model."""
+    try:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except (AttributeError, TypeError):
+        return torch.compiler.disable(function)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
 def is_tracing() -> bool:
     """Whether `make_fx` or `FakeTensorMode` is taking note of operations."""
-    functions, dispatches = _mode_count
-    if functions and dispatches and not (functions() or dispatches()):
+    if not _count_modes():
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -112,21 +123,23 @@ def native_library() -> ctypes.CDLL | None:
     return ctypes.CDLL(path) if path else None
 
 
-def tensor_internals(probe: Tensor) -> tuple[int, int, int, int] | None:
-    """The addresses of a tensor's C++ object and of its storage's, its dispatch keys, and those of lazy views."""
-    with contextlib.suppress(AttributeError):
-        views = torch._C.DispatchKey.Negative, torch._C.DispatchKey.Conjugate
-        lazy = sum(torch._C.DispatchKeySet(key).raw_repr() for key in views)
-        return probe._cdata, probe.untyped_storage()._cdata, torch._C._dispatch_keys(probe).raw_repr(), lazy
-    return None
+def tensor_internals(probe: Tensor) -> tuple[int, int, int, int]:
+    """The addresses of a tensor's C++ object and its storage's, its dispatch keys, and those of lazy views.
+
+    Its caller has a slower way if this raises an AttributeError.
+    """
+    views = torch._C.DispatchKey.Negative, torch._C.DispatchKey.Conjugate
+    lazy = sum(torch._C.DispatchKeySet(key).raw_repr() for key in views)
+    return probe._cdata, probe.untyped_storage()._cdata, torch._C._dispatch_keys(probe).raw_repr(), lazy
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if together := getattr(torch, "_foreach_copy_", None):
-        together(targets, sources)
+def for_each(method: str, tensors: list[Tensor], other: Tensor) -> None:
+    """Call "copy_" or "mul_" on each of some tensors of one device, in a few launches."""
+    if not (together := getattr(torch, f"_foreach_{method}", None)):
+        for tensor in tensors:
+            getattr(tensor, method)(other)
     else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+        together(tensors, [other] * len(tensors) if method == "copy_" else other)
 
 
 # Sharding

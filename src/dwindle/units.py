@@ -9,8 +9,12 @@
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from enum import Enum
+from types import SimpleNamespace
+from typing import NamedTuple
 
+from dwindle import checks
 from dwindle.ops import Ops, Value
 
 WELL_ABOVE_ONE = 1.5  # An η at which the base rate was probably not the peak rate.
@@ -18,6 +22,29 @@ UNITS = ("torch", "paper", "normalized", "timescale")
 
 # The optimizers' keyword for each unit.
 KEYWORDS = {"weight_decay": "torch", "decay": "paper", "normalized_decay": "normalized", "timescale": "timescale"}
+OUR_KEYWORDS = ("decay", "normalized_decay", "timescale", "l2")
+ADAM_RATE, SGD_RATE = 1e-3, 0.05  # The paper's base rates.
+
+
+class Default(float, Enum):
+    """A class's own decay, which any decay that the user gives replaces.
+
+    It is an enum so that a saved configuration, such as Lightning's, can still tell it from a given number.
+    """
+
+    UNSET = 0.0
+    TORCH = 0.01
+    PAPER = 0.025
+
+
+class Decay(NamedTuple):
+    keyword: str
+    value: Value
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether its amount in torch's unit depends on α."""
+        return self.keyword not in ("weight_decay", "l2")
 
 
 def to_paper(value: float, unit: str, *, lr: float | None = None, steps: float | None = None) -> float:
@@ -45,10 +72,55 @@ def _size(unit: str, lr: float | None, steps: float | None) -> float:
 
 
 def _reciprocal(value: float) -> float:
-    return 1 / value if value else math.inf
+    try:  # A value that JAX is tracing cannot be asked if it is zero.
+        return 1 / value
+    except ZeroDivisionError:
+        return math.inf
 
 
-def at_step(op: Ops, group: Any, eta: Value, cycle_steps: Value, decoupled: bool) -> tuple[Value, Value]:
+def given(settings: Mapping[str, Value], where: str = "") -> Decay | None:
+    """The one decay among `settings`."""
+    found = [Decay(key, settings[key]) for key in (*OUR_KEYWORDS, "weight_decay") if settings.get(key) is not None]
+    chosen = [d for d in found if not isinstance(d.value, Default)]
+    if len(chosen) > 1 and chosen[-1] == ("weight_decay", 0):
+        chosen.pop()
+    if len(chosen) > 1:
+        both = " and ".join(f"{d.keyword}={d.value}" for d in chosen)
+        raise ValueError(f"{where}{both} are different ways to give the same decay: keep one")
+    return next(iter(chosen or found), None)
+
+
+def checked(decay: Decay, steps: int | None, where: str = "") -> Decay:
+    """`decay` as a number that takes away at most the whole weight."""
+    keyword, value = decay
+    if isinstance(value, bool):
+        raise TypeError(
+            f"{where}{keyword} is {value}, but here it is an amount of decay: give a number, or rename the key"
+        )
+    if not isinstance(value, Default) and (keyword, value) != ("timescale", math.inf):
+        value = (checks.positive if keyword == "timescale" else checks.number)(where + keyword, value)
+    if keyword == "normalized_decay" and steps is None:
+        raise ValueError(
+            f"{where}normalized_decay needs the length of the run: give total_steps= or a cosine schedule="
+        )
+    if decay.is_relative and (shrink := to_paper(value, KEYWORDS[keyword], steps=steps)) > 1:
+        raise ValueError(
+            f"{where}{keyword}={value:g} would take {shrink:g} times each weight away in one step: check its unit"
+        )
+    return Decay(keyword, value)
+
+
+def weight_decay(op: Ops, decay: Decay, alpha: Value, steps: int | None, paper_rate: float) -> Value:
+    """The amount in torch's unit, or as an L2 coefficient."""
+    keyword, value = decay
+    if value is Default.PAPER:  # The paper's amount would eat a pretrained model, which trains at a far lower rate.
+        value = float(value) * op.minimum(1.0, alpha / paper_rate)
+    if not decay.is_relative:
+        return value
+    return from_paper(to_paper(value, KEYWORDS[keyword], steps=steps), "torch", lr=alpha)
+
+
+def at_step(op: Ops, group: SimpleNamespace, eta: Value, cycle_steps: Value, decoupled: bool) -> tuple[Value, Value]:
     """The rate of one step, and its shrink or, if not `decoupled`, its L2 coefficient.
 
     `group.weight_decay` is in torch's unit. A normalized one holds for a cycle of `group.decay_steps`, which is

@@ -24,7 +24,7 @@ PRELOAD = [
     "torch.distributed.tensor.parallel",
     "numba.np.arraymath",
     "dwindle.optim.adam",
-    "dwindle.kernels.cpu",
+    "dwindle.kernels.cpu.kernel",
 ]
 SECONDS = 120
 _shared = {}

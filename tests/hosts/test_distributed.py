@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from cases import kernels_of
 from hosts.common import FORMATS, LR, assert_near, assert_same, batch, loss_of, network, train, weights, whole
 from hosts.ranks import on_ranks, ranks
 from torch import nn
@@ -25,7 +26,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import dwindle
-from dwindle.kernels.cpu import CpuKernel
+from dwindle.kernels.cpu.kernel import CpuKernel
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "`torch.jit.(script|interface)` is (deprecated|not supported)")
@@ -101,7 +102,7 @@ def equals_one_process(engine, clip):
     assert_near(weights(model), weights(expected))
     assert_equal_on_all_ranks(weights(model))
     ours = getattr(optimizer, "optim", optimizer)
-    assert {type(kernel) for kernel in ours._stepper.plans[None].kernels} == {CpuKernel}
+    assert {type(kernel) for kernel in kernels_of(ours)} == {CpuKernel}
     if clip:
         assert norm > clip
         assert_near(ours.grad_norm, norm)

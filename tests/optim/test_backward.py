@@ -1,6 +1,7 @@
 """`step_in_backward`, and what it refuses."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -161,3 +162,17 @@ def test_bad_state_and_settings_are_refused_before_anything_moves():
     assert_refused(optimizer, model(), "shape")
     optimizer.param_groups[0]["lr"] = -1.0
     assert_refused(optimizer, model(), "lr")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_loss_that_was_scaled_before_its_sum_is_refused(frozen):
+    p, scaler = torch.ones(3, requires_grad=True), torch.amp.GradScaler("cpu")
+    loss = scaler.scale(p * 0.1).sum()
+    if frozen:
+        gc.freeze()
+    try:
+        with pytest.raises(RuntimeError, match="GradScaler"):
+            dwindle.SGD([p], lr=1).step_in_backward(loss)
+    finally:
+        gc.unfreeze()
+    assert (p == 1).all()

@@ -1,10 +1,13 @@
 """Saving and loading: with torch, between formats, and when the checkpoint is not what it should be."""
 
+import contextlib
 import copy
 import math
 import warnings
+from collections import UserList
 from pathlib import Path
 
+import numpy as np
 import pytest
 import reference
 import torch
@@ -62,7 +65,8 @@ def test_checkpoints_go_both_ways_with_torch(case):
     for start, cls in ((2, getattr(dwindle, case.name)), (5, case.in_torch)):
         saved = through_a_file(moving.state_dict())
         moving = cls(clones(params_of(moving)), weight_decay=0.2)  # All else comes from the checkpoint.
-        moving.load_state_dict(saved)
+        with torch.optim.preserve_state_dtype_on_load(False):
+            moving.load_state_dict(saved)
         train(moving, 3, start)
     # On loading, torch casts NAdam's float32 product of momenta to the parameter's dtype.
     assert_close(params_of(moving), params_of(whole), 1e-8 if case.name == "NAdam" else 1e-12)
@@ -73,8 +77,8 @@ def test_checkpoints_go_both_ways_with_torch(case):
 def test_to_torch_from_any_format_and_back(case, storage):
     ours, _ = saved_run(case, storage)
     before = snapshot(ours)
-    exported = through_a_file(dwindle.to_torch(ours))
     wide = torch.promote_types(storage.dtype, torch.float32)
+    exported = through_a_file(dwindle.to_torch(ours, wide))
     theirs = in_torch(case, clones(params_of(ours), wide))
     theirs.load_state_dict(exported)
     plain = train(in_torch(case, weights(wide)), 3)
@@ -158,34 +162,14 @@ def test_a_checkpoint_of_this_release_still_resumes(storage):
     assert_close(stored["weights"], stored["later"], 1e-14 if storage.dtype == torch.float64 else 0)
 
 
-def test_a_format_of_our_own_carries_a_version():
+def test_a_later_format_is_refused():
     optimizer, saved = saved_run(storage=STORAGE["float32-compact"])
-    saved["format_version"] += 1
-    with pytest.raises(ValueError, match="version"):
-        optimizer.load_state_dict(saved)
+    assert_refused(optimizer, saved | {"format_version": 2}, "version")
 
 
-def test_the_version_follows_the_state_as_it_changes():
-    first, second = weights(shapes=[(3,), (3,)])
-    optimizer = train(dwindle.AdamW([{"params": [first]}, {"params": [second]}]), 1)
-    assert "format_version" not in optimizer.state_dict()
-    optimizer.param_groups[1]["moments"] = "compact"
-    saved = train(optimizer, 1).state_dict()
-    assert saved["format_version"] == 1
-    second.requires_grad_(False).grad = None  # The next plan leaves it out, and its state stays.
-    first.data = first.data.double()
-    first.grad = torch.ones_like(first)
-    optimizer.step()
-    assert optimizer.state_dict()["format_version"] == 1
-
-
-def test_state_made_in_the_backward_pass_carries_the_version():
-    wide, narrow = (torch.ones(3, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.bfloat16))
-    optimizer = dwindle.AdamW([wide, narrow])
-    wide.sum().backward()
-    optimizer.step()
-    optimizer.step_in_backward(narrow.sum())
-    assert optimizer.state_dict()["format_version"] == 1
+@each("storage", STORAGES)
+def test_a_checkpoint_has_only_torchs_two_keys(storage):
+    assert list(saved_run(storage=storage)[1]) == ["state", "param_groups"]
 
 
 @each("storage", [STORAGE["float32"], STORAGE["bfloat16-24-compact"]])
@@ -486,3 +470,66 @@ def test_full_weights(storage):
     copy.deepcopy(model).float().load_state_dict(through_a_file(full))
     torch._foreach_zero_(list(full.values()))
     assert snapshot(optimizer) == before
+
+
+@each("settings", [{"lr": np.float32(0.125)}, {"betas": UserList([0.5, np.float64(0.75)])}, {"betas": np.ones(2) / 2}])
+def test_settings_of_any_type_are_saved_as_plain_numbers(settings):
+    first = train(dwindle.AdamW([{"params": weights(), **settings}]), 1)
+    torch.optim.lr_scheduler.StepLR(first, 5)
+    resumed = dwindle.AdamW(clones(params_of(first)))
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert snapshot(train(resumed, 1))["weights"] == snapshot(train(first, 1))["weights"]
+
+
+@each(
+    ("name", "key"),
+    [
+        ("AdamW", "exp_avg_sq"),
+        ("Adam-amsgrad", "max_exp_avg_sq"),
+        ("Adagrad", "sum"),
+        ("RMSprop-centered", "square_avg"),
+    ],
+)
+def test_a_negative_or_missing_square_is_refused(name, key):
+    optimizer, saved = saved_run(CASE[name])
+    saved["state"][1][key][2] = -1e-9
+    assert_refused(optimizer, saved, f"{key} for parameter 1")
+    del saved["state"][1][key]
+    assert_refused(optimizer, saved, f"{key} for parameter 1")
+
+
+@each("case", IN_TORCH)
+@each("preserve", [False, True])
+def test_to_torch_suits_torch_on_the_same_bfloat16_model(case, preserve):
+    ours, _ = saved_run(case, STORAGE["bfloat16-24-compact"])
+    theirs = in_torch(case, clones(params_of(ours)))
+    with torch.optim.preserve_state_dtype_on_load() if preserve else contextlib.nullcontext():
+        theirs.load_state_dict(dwindle.to_torch(ours))
+    for p, q in zip(params_of(train(ours, 1)), params_of(train(theirs, 1)), strict=True):
+        assert_close(p, q, 0.05)
+
+
+@each(
+    ("source", "target"),
+    [("bfloat16-32-float32", "bfloat16"), ("float32-bfloat16", "float32"), ("float32-compact", "float32")],
+)
+def test_saved_dtypes_are_preserved_when_torch_is_told_to(source, target):
+    first, saved = saved_run(storage=STORAGE[source])
+    optimizer = ADAMW.build(weights(STORAGE[target].dtype))
+    with torch.optim.preserve_state_dtype_on_load():
+        optimizer.load_state_dict(saved)
+    old, new = ({key: t.dtype for key, t in o.state[params_of(o)[0]].items()} for o in (first, train(optimizer, 1)))
+    assert all(new[key] == old[key] for key in old if key.startswith("exp_avg"))
+
+
+def test_parameters_that_have_changed_groups_are_matched_by_name():
+    first = train(ADAMW.build([{"params": named("ab")}, {"params": named("c"), "weight_decay": 0}]), 2)
+    for groups in ([{"params": named("a")}, {"params": named("bc"), "weight_decay": 0}], [{"params": named("abc")}]):
+        second = ADAMW.build(groups)
+        second.load_state_dict(through_a_file(first.state_dict()))
+        assert snapshot(second)["state"] == snapshot(first)["state"]
+
+
+def test_a_whole_optimizer_pickled_by_the_first_release_goes_on():
+    stored = torch.load(STORED / "pickled.pt", weights_only=False)
+    assert_close(params_of(train(stored["optimizer"], 3, start=3)), stored["later"], 0)

@@ -105,7 +105,7 @@ def test_random_groups_units_and_schedules(data, case, schedule):
         ("SGDW", {}, 0),
         ("SGDW", {"weight_decay": 0.5}, 1e-3 * 0.5),
         ("AdamWR", {"first_cycle": 100}, 0.0025),
-        ("SGDWR", {"first_cycle": 100}, 0.0025),
+        ("SGDWR", {"first_cycle": 100}, 0.0025 * 1e-3 / 0.05),
         ("AdamWR", {"first_cycle": 100, "weight_decay": 0}, 0),
         ("AdamWR", {"first_cycle": 100, "decay": 0}, 0),
         ("AdamWR", {"first_cycle": 100, "timescale": 50}, 0.02),
@@ -291,3 +291,10 @@ def test_describe_gives_the_shrink_that_the_next_step_takes():
 def test_describe_works_at_rate_zero():
     (row,) = dwindle.AdamW(doubles(), lr=0.0, weight_decay=0.1).describe()
     assert (row["lr"], row["shrink"], row["weight_decay"]) == (0, 0, 0.1)
+
+
+@each(("cls", "paper_rate"), [(dwindle.AdamWR, 1e-3), (dwindle.SGDWR, 0.05)])
+@each("ratio", [0.02, 1, 3])
+def test_the_default_of_restarts_is_the_papers_at_its_rate_and_in_proportion_below(cls, paper_rate, ratio):
+    optimizer = cls(doubles(), lr=ratio * paper_rate, first_cycle=50)
+    assert real_shrink(optimizer) == pytest.approx([0.025 * min(1, ratio) / math.sqrt(50)])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dwindle
 from dwindle import formats
-from dwindle.kernels.tensor import TORCH
+from dwindle.kernels.tensor.arrays import TORCH
 
 CODES = torch.arange(-(2**15), 2**15, dtype=torch.int32)
 NOISE = CODES + 2**15

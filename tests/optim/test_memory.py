@@ -23,6 +23,7 @@ from cases import (
     clones,
     each,
     fill,
+    kernels_of,
     params_of,
     snapshot,
     train,
@@ -32,11 +33,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dwindle
-from dwindle.kernels import fast_fingerprints, fingerprints
-from dwindle.kernels.tensor import TensorKernel
+from dwindle.kernels import fingerprints
+from dwindle.kernels.cpu import fingerprints as compiled
+from dwindle.kernels.tensor.kernel import TensorKernel
 
 STORAGES = [FLOAT32, STORAGE["bfloat16-24-compact"]]
 SHAPE = (2, 3, 4, 4)
+sharing = pytest.mark.filterwarnings("ignore:.*share their memory")
 
 
 def shifted(t):
@@ -67,7 +70,7 @@ class Tagged(torch.Tensor):
 
 @pytest.fixture
 def fused_only(use_kernel, monkeypatch):
-    monkeypatch.setattr(TensorKernel, "step", lambda *_: pytest.fail("the step left the fused kernel"))
+    monkeypatch.setattr(TensorKernel, "prepare", lambda *_: pytest.fail("the step left the fused kernel"))
     use_kernel("numba")
 
 
@@ -141,16 +144,15 @@ def test_two_parameters_that_swap_their_memory(kernel):
     twin.run(1)
 
 
-def test_memory_that_only_moves_is_followed_without_a_new_plan(kernel):
+def test_memory_that_moves_is_followed(kernel):
     twin = twin_of(FLOAT32, kernel).run(1)
-    plan, old = twin.optimizer._stepper.plans[None], []
+    old = []
     for p in twin.params:
         for tensor in p, *twin.optimizer.state[p].values():
             old.append(tensor.data)
             tensor.data = tensor.data.clone()
     before = list(map(bits, old))
     twin.run(1)
-    assert twin.optimizer._stepper.plans[None] is plan
     assert list(map(bits, old)) == before
 
 
@@ -161,6 +163,7 @@ def test_moments_that_swap_places_in_their_dict(kernel):
     twin.run(1)
 
 
+@sharing
 def test_a_parameter_that_moves_onto_another(fast_kernel):
     runs = []
     for cls in (dwindle.AdamW, torch.optim.AdamW):
@@ -170,17 +173,26 @@ def test_a_parameter_that_moves_onto_another(fast_kernel):
         params[1].data = flat[20:60]
         train(optimizer, 1)
         runs.append((optimizer, flat))
-    assert not any(kernel.fused for kernel in runs[0][0]._stepper.plans[None].kernels)
+    assert all(isinstance(kernel, TensorKernel) for kernel in kernels_of(runs[0][0]))
     if fast_kernel == "cpu":  # On a GPU, torch's own step races.
         assert_close(runs[0][1], runs[1][1])
 
 
+@sharing
 def test_parameters_that_stop_sharing_memory_return_to_the_fused_kernel(fast_kernel):
     a, b = weights(device=fast_kernel, shapes=[(4,)] * 2)
     b.data = a.data
     optimizer = train(dwindle.AdamW([a, b]), 1)
     b.data = b.data.clone()
-    assert all(kernel.fused for kernel in train(optimizer, 1)._stepper.plans[None].kernels)
+    assert not any(isinstance(kernel, TensorKernel) for kernel in kernels_of(train(optimizer, 1)))
+
+
+def test_a_broken_tie_is_warned_of_by_name_and_columns_of_one_matrix_are_not(kernel):
+    a, b, c = weights(device=kernel, shapes=[(4, 4)] * 3)
+    train(dwindle.AdamW([c.detach()[:, :2], c.detach()[:, 2:]]), 1)
+    b.data = a.data
+    with pytest.warns(UserWarning, match="'embedding' and parameter 'head' share"):
+        train(dwindle.AdamW([("embedding", a), ("hidden", c), ("head", b)]), 1)
 
 
 def tied_across_groups(cls, device, **second):
@@ -327,6 +339,7 @@ def test_a_lazy_layer_waits_until_it_has_run():
         assert optimizer.describe()[0]["parameters"] == size
 
 
+@sharing
 def test_overlapping_parameters_are_stepped_in_turn(kernel):
     runs = []
     for cls in (dwindle.AdamW, torch.optim.AdamW):
@@ -336,6 +349,7 @@ def test_overlapping_parameters_are_stepped_in_turn(kernel):
     assert_close(*runs)
 
 
+@sharing
 def test_overlapping_parameters_on_different_kernels_are_stepped_in_turn():
     runs = []
     for cls in (dwindle.SGD, torch.optim.SGD):
@@ -516,10 +530,11 @@ def test_the_compiled_reader_tells_apart_what_the_python_one_does(tensors):
     others = [None, 3, "text", plain, torch.nn.Parameter(plain), plain.to_sparse(), plain.as_subclass(Tagged)]
     wavy = plain.cfloat()
     tensors = [*tensors, *others, plain.to("meta"), torch._neg_view(plain), wavy, wavy.conj(), torch._neg_view(wavy)]
-    fast, slow = np.zeros((2, 2, len(tensors)), np.int64)
-    assert fast_fingerprints.reader(fast).__module__ == fast_fingerprints.__name__
-    fast_fingerprints.reader(fast)(tensors)
-    fingerprints.python_reader(slow)(tensors)
+    assert compiled.best_reader() is compiled.CompiledReader
+    readers = compiled.CompiledReader(len(tensors)), fingerprints.Reader(len(tensors))
+    for reader in readers:
+        reader.read(tensors)
+    fast, slow = (np.stack([reader.addresses, reader.prints]) for reader in readers)
     usable = [i for i, t in enumerate(tensors) if type(t) in fingerprints.PLAIN and t.is_cpu and not t.is_sparse]
     usable = [i for i in usable if tensors[i].numel() and fingerprints.is_backed(tensors[i])]
     for i in usable:
@@ -535,7 +550,7 @@ def test_the_compiled_reader_tells_apart_what_the_python_one_does(tensors):
 
 @each("damage", DAMAGE)
 def test_the_python_reader_finds_the_same_damage(damage, monkeypatch):
-    monkeypatch.setattr(fast_fingerprints, "reader", fingerprints.python_reader)
+    monkeypatch.setattr(compiled, "best_reader", lambda: fingerprints.Reader)
     twin = twin_of(FLOAT32).run(2)
     damage(twin.params[1], twin.optimizer.state[twin.params[1]])
     with pytest.raises((RuntimeError, TypeError, ValueError), match="parameter 1"):

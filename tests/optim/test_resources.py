@@ -1,13 +1,10 @@
 """A step's memory does not grow with the model, nor with time."""
 
 import gc
-import re
 import sys
 import tracemalloc
-from pathlib import Path
 
 import psutil
-import pytest
 import torch
 from cases import ADAMW, FLOAT32, STORAGE, each, fill, train, weights
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -100,17 +97,3 @@ def test_memory_is_flat_over_100_000_steps():
     assert optimizer.param_groups[0]["clock"] == 102_500
     assert marks[1][0] - marks[0][0] < 1000
     assert marks[1][1] - marks[0][1] < 1_000_000
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
-def test_large_state_starts_from_zero_on_huge_pages():
-    params = [torch.ones(1 << 21, requires_grad=True) for _ in range(2)]
-    for param in params:
-        param.grad = torch.zeros_like(param)
-    optimizer = dwindle.AdamW(params)
-    optimizer.step()
-    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
-    huge = [range(int(start, 16), int(end, 16)) for start, end, flags in regions if "hg" in flags.split()]
-    for moment in (optimizer.state[param][key] for param in params for key in ("exp_avg", "exp_avg_sq")):
-        assert not moment.any()
-        assert any(moment.data_ptr() in region for region in huge)

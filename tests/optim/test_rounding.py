@@ -1,11 +1,13 @@
 """Decay and updates that other optimizers lose to rounding."""
 
+import copy
+import pickle
 import platform
 
 import pytest
 import reference
 import torch
-from cases import ADAMW, CASE, CASES, STORAGES, Twin, clones, each, params_of, snapshot, train, weights
+from cases import ADAMW, CASE, CASES, STORAGES, Twin, clones, each, params_of, snapshot, through_a_file, train, weights
 
 import dwindle
 
@@ -165,3 +167,91 @@ def test_the_model_sees_the_nearest_16_bits(storage):
     full = reference.stored_weight(p, optimizer.state[p])[0]
     assert (full != p).float().mean() > 0.9
     assert ((full - p).abs() <= (full - full.to(storage.dtype)).abs()).all()
+
+
+def _new_optimizer(optimizer):
+    return dwindle.AdamW(params_of(optimizer), lr=1e-3, weight_decay=0.1)
+
+
+def _cleared(optimizer):
+    optimizer.state.clear()
+    return optimizer
+
+
+def _round_trip_of_a_new_one(optimizer):
+    """As Accelerate does before the first step."""
+    new = _new_optimizer(optimizer)
+    new.load_state_dict(through_a_file(new.state_dict()))
+    return new
+
+
+@each("reset", {f.__name__: f for f in (_new_optimizer, _cleared, _round_trip_of_a_new_one)})
+def test_the_noise_goes_on_when_the_state_is_reset(reset, fast_kernel):
+    optimizer = dwindle.AdamW(ones(torch.bfloat16, fast_kernel), lr=1e-3, weight_decay=0.1)
+    for _ in range(100):
+        weight = steady(optimizer, 0, 10)
+        optimizer = reset(optimizer)
+    assert weight.mean() == pytest.approx(0.9048, abs=7e-4)
+    assert (weight - 0.9999**1000).square().mean().sqrt() == pytest.approx(0.018, abs=0.002)
+
+
+@each("case", CASES)
+@each("steps", [0, 2])
+def test_a_run_whose_state_was_reset_resumes_and_copies_to_the_last_bit(case, steps):
+    first = train(case.build(weights(torch.bfloat16)), 3)
+    train(_cleared(first), steps)
+    resumed = case.build(clones(params_of(first)))
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    copies = resumed, copy.deepcopy(first), pickle.loads(pickle.dumps(first))
+    expected = snapshot(train(first, 2))
+    assert [snapshot(train(other, 2)) == expected for other in copies] == [True] * 3
+
+
+def test_optimizers_of_one_parameter_each_round_independently():
+    optimizers = [dwindle.SGD(ones(torch.bfloat16), lr=2**-9) for _ in range(4)]
+    coins = torch.stack([steady(optimizer, 1, 1) < 1 for optimizer in optimizers]).double()
+    assert (torch.corrcoef(coins) - torch.eye(4)).abs().max() < 0.04
+
+
+@each("source", [torch.bfloat16, torch.float16])
+@each("target", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+def test_extra_bits_join_the_weight_when_the_model_is_cast(source, target):
+    model = torch.nn.ParameterList([(1 + torch.rand(500)).to(source)])
+    optimizer = train(dwindle.AdamW(model.parameters(), weight_bits=32), 3)
+    before = reference.stored_weight(model[0], optimizer.state[model[0]])[0]
+    model.to(target)
+    optimizer.param_groups[0]["lr"] = 0.0
+    state = train(optimizer, 1).state[model[0]]
+    assert ("weight_extra" in state) == (target.itemsize == 2)
+    lost_in_the_cast = 2**-7 if (source, target) == (torch.float16, torch.bfloat16) else 0
+    assert (reference.stored_weight(model[0], state)[0] - before).abs().max() <= lost_in_the_cast + 2**-22
+
+
+@each("keys", [("exp_avg", "exp_avg_sq"), ("exp_avg",), ("exp_avg_sq",)])
+def test_moments_written_beside_compact_ones_are_obeyed(keys):
+    """As ReLoRA resets them."""
+    optimizer = train(dwindle.AdamW(weights(), moments="compact"), 3)
+    p = params_of(optimizer)[0]
+    state = optimizer.state[p]
+    m, v = (reference.stored_moment(state, key)[0] for key in ("exp_avg", "exp_avg_sq"))
+    written = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": 4 * v.float().view(p.shape)}
+    state.update({key: written[key] for key in keys})
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert state.keys() == {"step", "exp_avg_code", "exp_avg_sq_code"}
+    for key, old, beta in (("exp_avg", m, 0.9), ("exp_avg_sq", v, 0.999)):
+        expected, (stored, gap) = (
+            beta * written[key].double() if key in keys else beta * old,
+            reference.stored_moment(state, key),
+        )
+        assert ((stored - expected).abs() <= 2 * gap).all()
+
+
+@each("name", ["AdamW", "NAdam", "RAdam", "Adagrad", "RMSprop"])
+@each("eps", [0, 1e-30])
+@each("grad", [1e-18, 1e-25])
+def test_a_gradient_whose_square_underflows_takes_no_giant_step(name, eps, grad, kernel):
+    p = torch.zeros(3, device=kernel)
+    p.grad = torch.full_like(p, grad)
+    getattr(dwindle, name)([p], lr=1e-3, eps=eps).step()
+    assert p.abs().max() <= (1e-2 if name == "RMSprop" else 1.06e-3)

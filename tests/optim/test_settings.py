@@ -1,11 +1,12 @@
 """A bad setting gets an error that names it, wherever it comes in, and changes nothing."""
 
+import copy
 import math
 
 import numpy as np
 import pytest
 import torch
-from cases import ADAMW, CASE, CASES, Twin, each, snapshot, train, weights
+from cases import ADAMW, CASE, CASES, IN_TORCH, Twin, assert_close, each, params_of, snapshot, train, weights
 
 import dwindle
 
@@ -106,7 +107,7 @@ def test_a_bad_keyword_is_named(key, value):
 
 @each(
     ("typo", "meant"),
-    [("weight_decy", "weight_decay"), ("weight-decay", "weight_decay"), ("beta", "betas"), ("time_scale", "timescale")],
+    [("weight_decy", "weight_decay"), ("weight-decay", "weight_decay"), ("LR", "lr"), ("time_scale", "timescale")],
 )
 def test_a_misspelt_key_gets_a_suggestion(typo, meant):
     suggestion = f"{typo}.*'{meant}'"
@@ -137,8 +138,8 @@ def test_a_users_own_keys_pass():
 @each(("key", "value"), [("max_grad_norm", 1.0), ("schedule", dwindle.cosine(9)), ("total_steps", 9)])
 def test_what_applies_to_the_whole_optimizer_is_refused_in_a_group(key, value):
     with pytest.raises(ValueError, match=f"group 1.*{key}.*constructor"):
-        dwindle.AdamW(two_groups(**{key: value}))
-    optimizer = train(dwindle.AdamW(two_groups()), 1)
+        dwindle.AdamW(two_groups(**{key: value}), decay=0.01)
+    optimizer = train(dwindle.AdamW(two_groups(), decay=0.01), 1)
     optimizer.param_groups[1][key] = value
     with pytest.raises(ValueError, match=f"group 1.*{key}.*constructor"):
         optimizer.step()
@@ -177,3 +178,49 @@ def test_an_unknown_kernel_is_named(monkeypatch):
     monkeypatch.setenv("DWINDLE_KERNEL", "cuda")
     with pytest.raises(ValueError, match=r"DWINDLE_KERNEL.*triton"):
         train(dwindle.AdamW(weights()), 1)
+
+
+THEIR_OWN = {"base_lr": 1e-5, "decay_steps": 7, "no_weight_decay": True, "beta": 0.5, "clock": "noon"}
+THEIR_OWN |= {"total_steps": 9, "max_grad_norm": 1e-3, "schedule": "warmup_linear", "norm_group": "layers"}
+
+
+@each("case", IN_TORCH)
+def test_a_program_for_torch_keeps_its_own_keys_whatever_their_names(case):
+    runs = []
+    for cls in (getattr(dwindle, case.name), case.in_torch):
+        optimizer = train(cls([{"params": weights(torch.float64), **THEIR_OWN}], **case.keywords()), 2)
+        optimizer.param_groups[0].update(total_steps=10, decay_steps=8)
+        saved = copy.deepcopy(train(optimizer, 1).state_dict())
+        optimizer.param_groups[0].update(total_steps=0, clock="dusk")
+        with torch.optim.preserve_state_dtype_on_load():
+            optimizer.load_state_dict(saved)
+        runs.append(train(optimizer, 1))
+    assert_close(*map(params_of, runs))
+    assert runs[0].state_dict()["param_groups"] == runs[1].state_dict()["param_groups"]
+
+
+@each("key", [{"decay": 0.9}, {"timescale": 2}])
+def test_a_groups_decay_that_is_probably_the_users_own_factor_is_refused(key):
+    with pytest.raises(ValueError, match=r"group 1.*rename"):
+        dwindle.AdamW(two_groups(**key))
+    optimizer = dwindle.AdamW(two_groups())
+    optimizer.param_groups[1].update(key)
+    with pytest.raises(ValueError, match=r"group 1.*rename"):
+        train(optimizer, 1)
+    assert dwindle.AdamW(two_groups(**key), **dict.fromkeys(key, 1)).describe()[1]["shrink"] >= 0.5
+
+
+@each(("cls", "key"), [(dwindle.SGD, "dampening"), (dwindle.RMSprop, "alpha")])
+def test_a_share_above_one_is_refused_in_a_group(cls, key):
+    with pytest.raises(ValueError, match=f"group 1.*{key}"):
+        cls(two_groups(**{key: 1.5}))
+
+
+@each("key", ["lr", "eps", "betas"])
+@each("value", {"None": None, "enormous": 10**400})
+def test_none_and_an_enormous_number_are_named(key, value):
+    value = (0.9, value) if key == "betas" else value
+    with pytest.raises(ERRORS, match=key[:4]):
+        dwindle.AdamW(weights(), **{key: value})
+    with pytest.raises(ERRORS, match=f"group 1.*{key}"):
+        dwindle.AdamW(two_groups(**{key: value}))

@@ -1,27 +1,16 @@
 """What goes on around a step does not change it."""
 
+import math
+import subprocess
+import sys
+
 import pytest
 import torch
 from cases import ADAMW, CASE, snapshot, train, weights
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import dwindle
-from dwindle.kernels import threads
-
-
-def test_ctrl_c_leaves_a_whole_step(monkeypatch):
-    broken, whole = (train(CASE["AdamWR"].build(weights() + weights(torch.bfloat16)), 1) for _ in range(2))
-    run = threads.run
-
-    def interrupted(*args):
-        monkeypatch.undo()
-        run(*args)
-        raise KeyboardInterrupt  # Python delivers a signal when the compiled call returns.
-
-    monkeypatch.setattr(threads, "run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        broken.step()
-    whole.step()
-    assert snapshot(broken) == snapshot(whole)
 
 
 def test_the_default_device_does_not_matter(kernel):
@@ -62,3 +51,52 @@ def test_a_checkpoint_with_no_count_warns_that_the_schedule_starts_again():
     saved = train(torch.optim.SGD(weights(), momentum=0.9), 2).state_dict()
     with pytest.warns(UserWarning, match="starts at 0"):
         dwindle.SGD(weights(), schedule=dwindle.cosine(9)).load_state_dict(saved)
+
+
+def _faked(function):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        function()
+
+
+@pytest.mark.parametrize("tracer", [lambda function: make_fx(function)(), _faked])
+def test_a_traced_step_is_refused(tracer):
+    optimizer = train(dwindle.AdamW(weights()), 1)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="cannot trace"):
+        tracer(lambda: optimizer.step())
+    assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_grad_norm": 1.0}, {"schedule": dwindle.cosine(9)}])
+def test_a_scaler_leaves_a_fused_step_to_unscale_and_to_skip(settings, kernel):
+    runs = []
+    for fused in (True, False):
+        params, scaler = weights(device=kernel), torch.amp.GradScaler(kernel, init_scale=4.0)
+        optimizer = dwindle.AdamW(params, fused=fused, **settings)
+        for factor in (1.0, math.inf, 2.0):
+            optimizer.zero_grad()
+            scaler.scale(sum(p.square().sum() for p in params) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.step()
+        runs.append((snapshot(optimizer)["weights"], snapshot(optimizer)["state"], optimizer.describe()))
+    assert runs[0] == runs[1]
+
+
+FORK = """
+import os, signal, torch
+torch.set_num_threads(2)
+p = torch.ones(1 << 20).mul_(2)
+p.grad = p.clone()
+if not os.fork():
+    signal.alarm(100)
+    import dwindle
+    dwindle.AdamW([p], lr=0.5, weight_decay=0).step()
+    os._exit(0 if abs(p[-1].item() - 1.5) < 1e-6 else 1)
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks after torch has started its threads")
+def test_a_child_steps_though_its_parent_had_only_used_torchs_threads():
+    subprocess.run([sys.executable, "-W", "ignore", "-c", FORK], check=True)

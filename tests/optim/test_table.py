@@ -135,9 +135,9 @@ def test_a_step_at_rate_zero_moves_the_moments_alone(case):
 
 @each(("case", "storage"), SOME_PAIRS)
 def test_a_bad_gradient_spoils_its_own_weight_alone(case, storage):
-    clean, spoiled = (case.build(weights(storage.dtype, shapes=[(70,)]), **storage.settings) for _ in range(2))
-    (p,), (q,) = params_of(clean), params_of(spoiled)
-    fill([q], 0)
+    clean, spoiled = (case.build(weights(storage.dtype, shapes=[70, 1]), **storage.settings) for _ in range(2))
+    (p, _), (q, _) = params_of(clean), params_of(spoiled)
+    fill(params_of(spoiled), 0)
     q.grad[[3, 69]] = torch.nan
     spoiled.step()
     train(clean, 3)

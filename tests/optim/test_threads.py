@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import ADAMW, CASE, FLOAT32, STORAGE, bits, each, snapshot, train, weights
 
-from dwindle.kernels import threads
+from dwindle.kernels.cpu import threads
 
 SHAPES = [(200_003,), (70, 1000), *[(900,)] * 40]
 

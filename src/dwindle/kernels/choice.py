@@ -1,12 +1,13 @@
-"""Which kernel steps a tensor."""
+"""Which kernel steps a tensor, and which reader checks it. A compiler loads only if it is needed."""
 
 import os
-from typing import Any
 
 import torch
 
 from dwindle.kernels.element import Variant
-from dwindle.kernels.tensor import TensorKernel
+from dwindle.kernels.fingerprints import Reader
+from dwindle.kernels.table import Kernel
+from dwindle.kernels.tensor.kernel import TensorKernel
 
 CHOICES = ("numba", "triton", "tensor")
 
@@ -18,14 +19,22 @@ def forced() -> str | None:
     return name
 
 
-def kernel_for(variant: Variant, device: torch.device, name: str | None) -> Any:
-    """The class of kernel for dense tensors, given the `forced` name. A compiler loads only if it is needed."""
+def kernel_for(variant: Variant, device: torch.device, name: str | None) -> type[Kernel]:
+    """For dense tensors, given the `forced` name."""
     if name == "triton" or (name is None and device.type == "cuda"):
-        from dwindle.kernels import trial
+        from dwindle.kernels.cuda import trial
 
         return trial.triton_kernel(variant, device, required=name == "triton")
     if name != "tensor" and device.type == "cpu":
-        from dwindle.kernels.cpu import CpuKernel
+        from dwindle.kernels.cpu.kernel import CpuKernel
 
         return CpuKernel
     return TensorKernel
+
+
+def reader_for(params: list[torch.Tensor]) -> type[Reader]:
+    if forced() == "tensor" or not all(p.is_cpu or p.is_cuda for p in params):
+        return Reader
+    from dwindle.kernels.cpu import fingerprints
+
+    return fingerprints.best_reader()

@@ -1,18 +1,16 @@
 """What every kernel does to one element: decode, apply the rule, encode."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from dwindle import formats, rules, units
 from dwindle.formats import Format, Weights
 from dwindle.ops import Ops, Value
 
-LARGEST = {"float32": 3.4028234663852886e38, "float64": sys.float_info.max}
 BITS = {"float64": 64, "float32": 32, "bfloat16": 16, "float16": 16, "int16": 16, "int8": 8}
+NOISE_COUNT = "noise_count"  # The steps in which a parameter has been rounded. It seeds the next one's noise.
 
 # The columns of a group's settings. Those of its rule follow.
 GROUP_COLUMNS = ("lr", "weight_decay", "decay_steps", "correction")
@@ -47,7 +45,7 @@ class Variant:
     weights: Weights
     grad: Format
     moments: tuple[Format, ...]
-    tally: str  # The dtype of the step count.
+    scalar_dtype: str
 
     @cached_property
     def dtypes(self) -> tuple[str, ...]:
@@ -55,8 +53,9 @@ class Variant:
         return (*self.weights.dtypes, *(f.dtype for f in self.moments))
 
     @cached_property
-    def tallies(self) -> tuple[str, ...]:
-        return tuple({"step": 0.0} | self.method.rule.tallies)
+    def scalars(self) -> tuple[str, ...]:
+        """The names of the numbers that a step reads and writes, one of each for a tensor."""
+        return (*({"step": 0.0} | self.method.rule.scalars), *([NOISE_COUNT] if self.stochastic else []))
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -77,19 +76,19 @@ def update(
     variant: Variant,
     codes: Sequence[Value],
     grad: Value,
-    tallies: Sequence[Value],
+    scalars: Sequence[Value],
     settings: Sequence[Value],
     shared: Shared,
     noise: tuple[Value, Value],
 ) -> tuple[list[Value], list[Value]]:
-    """One step: the new `codes` and `tallies`."""
+    """One step: the new `codes` and `scalars`."""
     method, precision, split = variant.method, variant.precision, len(variant.weights.dtypes)
-    state = dict(zip(variant.tallies, tallies, strict=True))
-    state["step"] = state["step"] + 1
-    s = SimpleNamespace(**dict(zip(variant.columns, settings, strict=False)), step=state["step"])
+    state = dict(zip(variant.scalars, scalars, strict=True))
+    state |= {key: state[key] + 1 for key in ("step", NOISE_COUNT) if key in state}
+    s = rules.Numbers(**dict(zip(variant.columns, settings, strict=False)), step=state["step"])
     s.lr, s.decay = units.at_step(op, s, shared.eta, shared.cycle_steps, method.decoupled)
-    s.decoupled, s.cautious = method.decoupled, method.cautious
-    s.as_tally = lambda x: op.cast(op.cast(x, variant.tally), "float64")
+    s.decoupled, s.cautious, s.tiny = method.decoupled, method.cautious, formats.TINY[precision]
+    s.as_stored = lambda x: op.cast(op.cast(x, variant.scalar_dtype), "float64")
 
     theta = variant.weights.decode(op, list(codes[:split]))
     moments = formats.decode_moments(op, variant.moments, list(codes[split:]))
@@ -100,10 +99,8 @@ def update(
     if method.maximize:
         g = -g
 
-    # An infinite weight, as in an attention mask, stays infinite: its decay must not be ∞ − ∞ or 0·∞.
-    finite = op.maximum(-LARGEST[precision], op.minimum(LARGEST[precision], theta))
-    theta = theta - rules.descent(op, method.rule, finite, g, state, s)
+    theta = theta - rules.descent(op, method.rule, formats.finite(op, theta, precision), g, state, s)
 
     high, low = noise
     moments = formats.encode_moments(op, variant.moments, [state[key] for key in method.rule.slots], high, low)
-    return variant.weights.encode(op, theta, low) + moments, [state[key] for key in variant.tallies]
+    return variant.weights.encode(op, theta, low) + moments, [state[key] for key in variant.scalars]

@@ -1,21 +1,35 @@
-"""Tells, at every step, whether each tensor still lies in memory as it did when the step was planned.
+"""Tells, at every step, whether each tensor still lies in memory as it did when the step was planned."""
 
-A reader fills two rows: each tensor's address, and a hash of its type, dtype, device, shape and strides, of whether it
-is a lazy view, and of whether its storage holds it. None gets `ABSENT` in both. A fused kernel sees no tensor that
-fails this check.
-"""
-
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dwindle.kernels.table import ABSENT
-
 PLAIN = (Tensor, torch.nn.Parameter)
-Reader = Callable[[list[Any]], None]
+
+
+class Reader:
+    """Reads `count` tensors at a time, into `addresses` and `prints`. `spare` addresses are left to the caller.
+
+    A print is a hash of a tensor's dtype, device, shape and strides, of whether it is a lazy view, and of whether its
+    storage holds it. Whatever is not a plain, dense tensor has the address 0, and its type for a print.
+    """
+
+    def __init__(self, count: int, spare: int = 0) -> None:
+        self.memory = bytearray(8 * (2 * count + spare))  # The prints and then the addresses, to compare at once.
+        words = np.frombuffer(self.memory, np.int64)
+        self.count, self.prints, self.addresses = count, words[:count], words[count:]
+
+    def read(self, tensors: Sequence[object]) -> None:
+        if count := self.count:
+            self.addresses[:count], self.prints[:] = zip(*map(_fingerprint, tensors[:count]), strict=True)
+
+
+def _fingerprint(t: object) -> tuple[int, int]:
+    if not isinstance(t, Tensor) or type(t) not in PLAIN or t.layout != torch.strided:
+        return 0, id(type(t))
+    return address_of(t), hash((t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), is_backed(t)))
 
 
 def span(tensor: Tensor) -> int:
@@ -30,7 +44,7 @@ def is_backed(tensor: Tensor) -> bool:
     if not (tensor.is_cpu or tensor.is_cuda) or not (count := span(tensor)):
         return True
     needed = (tensor.storage_offset() + count) * tensor.itemsize
-    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
+    return bool(needed <= tensor.untyped_storage().nbytes()) and tensor.data_ptr() != 0
 
 
 def address_of(tensor: Tensor) -> int:
@@ -39,31 +53,15 @@ def address_of(tensor: Tensor) -> int:
 
 
 def extent(tensor: Tensor) -> int:
-    """The bytes that it spans from its address."""
-    return address_of(tensor) and span(tensor) * tensor.itemsize
+    """The bytes that it spans from its address, if it has one."""
+    return tensor.nbytes if tensor.is_contiguous() else span(tensor) * tensor.itemsize
 
 
 def overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The positions of those runs of memory that overlap another."""
     order = starts.argsort()
-    order = order[sizes[order] > 0]
+    order = order[(sizes[order] > 0) & (starts[order] != 0)]
     begins = starts[order]
     ends = begins + sizes[order]
     late = begins[1:] < np.maximum.accumulate(ends)[:-1]
     return np.union1d(order[1:][late], order[:-1][ends[:-1] > begins[1:]]) if late.any() else order[:0]
-
-
-def python_reader(out: np.ndarray) -> Reader:
-    def read(tensors: list[Any]) -> None:
-        if tensors:
-            out[0], out[1] = zip(*map(_fingerprint, tensors), strict=True)
-
-    return read
-
-
-def _fingerprint(t: Any) -> tuple[int, int]:
-    if t is None:
-        return ABSENT, ABSENT
-    if type(t) not in PLAIN or t.layout != torch.strided:
-        return 0, id(type(t))
-    return address_of(t), hash((t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), is_backed(t)))

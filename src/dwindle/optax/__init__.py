@@ -1,14 +1,13 @@
 """The paper's optimizers as optax transformations, on the rules, units and schedules of the torch classes."""
 
-from typing import Any
+from jax.typing import DTypeLike
 
 from dwindle import rules
 from dwindle.ops import Value
 from dwindle.optax.pace import Pace
 from dwindle.optax.tracing import JAX, JaxOps, checked, checked_beta, chosen_decay, traceable_restarts
-from dwindle.optax.update import State, Transformation, transformation
-from dwindle.optim.decay import Decay
-from dwindle.optim.options import Default
+from dwindle.optax.update import State, Transformation, Tree, transformation
+from dwindle.units import ADAM_RATE, SGD_RATE, Decay, Default
 
 __all__ = ["State", "adamw", "adamwr", "sgdw", "sgdwr"]
 
@@ -21,9 +20,9 @@ def adamw(
     b2: Value = 0.999,
     eps: Value = 1e-8,
     eps_root: Value = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: Value = None,
-    mask: Any = None,
+    mask: Tree = None,
     *,
     decay: Value = None,
     normalized_decay: Value = None,
@@ -50,7 +49,7 @@ def adamw(
         raise ValueError("nesterov=True is optax's own variant of NAdam: use optax.nadamw for it")
     numbers = {"beta1": checked_beta("b1", b1), "beta2": checked_beta("b2", b2), "eps": checked("eps", eps)}
     chosen = chosen_decay(weight_decay, decay, normalized_decay, timescale, l2) or Decay("weight_decay", OPTAX_DECAY)
-    pace = Pace(learning_rate, base_lr, schedule, total_steps, chosen, corrected_decay, cautious_decay)
+    pace = Pace(learning_rate, base_lr, schedule, total_steps, chosen, corrected_decay, cautious_decay, ADAM_RATE)
     return transformation(JaxOps(checked("eps_root", eps_root)), rules.Adam(), numbers, pace, mask, mu_dtype)
 
 
@@ -58,9 +57,9 @@ def sgdw(
     learning_rate: Value,
     momentum: Value = 0.9,
     *,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DTypeLike | None = None,
     weight_decay: Value = None,
-    mask: Any = None,
+    mask: Tree = None,
     decay: Value = None,
     normalized_decay: Value = None,
     timescale: Value = None,
@@ -78,7 +77,7 @@ def sgdw(
     """
     numbers = {"momentum": checked_beta("momentum", 0.0 if momentum is None else momentum)}
     chosen = chosen_decay(weight_decay, decay, normalized_decay, timescale, l2) or Decay("weight_decay", 0.0)
-    pace = Pace(learning_rate, base_lr, schedule, total_steps, chosen, corrected_decay, cautious_decay)
+    pace = Pace(learning_rate, base_lr, schedule, total_steps, chosen, corrected_decay, cautious_decay, SGD_RATE)
     return transformation(JAX, rules.SGDW(), numbers, pace, mask, accumulator_dtype)
 
 
@@ -88,9 +87,9 @@ def adamwr(
     b2: Value = 0.999,
     eps: Value = 1e-8,
     eps_root: Value = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: Value = None,
-    mask: Any = None,
+    mask: Tree = None,
     *,
     first_cycle: int,
     cycle_mult: float = 2,
@@ -104,7 +103,7 @@ def adamwr(
     corrected_decay: bool = False,
     cautious_decay: bool = False,
 ) -> Transformation:
-    """`adamw` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and `normalized_decay=0.025`."""
+    """`adamw` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, decay=decay, timescale=timescale, l2=l2,
         normalized_decay=RESTART_DECAY if normalized_decay is None else normalized_decay, base_lr=base_lr,
@@ -121,9 +120,9 @@ def sgdwr(
     cycle_mult: float = 2,
     floor: float = 0,
     warmup: int = 0,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DTypeLike | None = None,
     weight_decay: Value = None,
-    mask: Any = None,
+    mask: Tree = None,
     decay: Value = None,
     normalized_decay: Value = None,
     timescale: Value = None,
@@ -132,7 +131,7 @@ def sgdwr(
     corrected_decay: bool = False,
     cautious_decay: bool = False,
 ) -> Transformation:
-    """`sgdw` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and `normalized_decay=0.025`."""
+    """`sgdw` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
     return sgdw(
         learning_rate, momentum, accumulator_dtype=accumulator_dtype, weight_decay=weight_decay, mask=mask, l2=l2,
         normalized_decay=RESTART_DECAY if normalized_decay is None else normalized_decay, decay=decay,

@@ -11,10 +11,8 @@ import jax.numpy as jnp
 from dwindle import checks, units
 from dwindle.ops import NUMBERS, Ops, Value
 from dwindle.optax.tracing import JAX, checked, is_traced
-from dwindle.optim.decay import Decay, amount
-from dwindle.optim.options import Config
-from dwindle.schedules import Schedule
-from dwindle.units import WELL_ABOVE_ONE
+from dwindle.schedules import checked_total, cycle_at
+from dwindle.units import WELL_ABOVE_ONE, Decay
 
 
 @dataclass
@@ -28,12 +26,13 @@ class Pace:
     decay: Decay
     corrected: bool
     cautious: bool
+    paper_rate: float
 
     def __post_init__(self) -> None:
         keyword = self.decay.keyword
         self.decoupled = keyword != "l2"
-        self.needs_alpha = self.corrected or keyword not in ("weight_decay", "l2")
-        self.has_cycles = isinstance(self.schedule, Schedule) and self.schedule.cycle(NUMBERS, 0) is not None
+        self.needs_alpha = self.corrected or self.decay.is_relative
+        self.has_cycles = cycle_at(self.schedule, 0) is not None
         if self.needs_alpha and self.base_lr is None and not isinstance(self.rate, jax.Array):
             self._check_alpha()
             self.base_lr = checked("learning_rate", self.rate)
@@ -42,7 +41,7 @@ class Pace:
         if not callable(self.rate):
             self.rate = checked("learning_rate", self.rate)
         if self.total_steps is not None and not is_traced(self.total_steps):
-            Config(0, schedule=self.schedule if self.has_cycles else None, total_steps=self.total_steps)  # Checks it.
+            checked_total(self.total_steps, self.schedule)
         if self.schedule is not None and not callable(self.schedule):
             self.schedule = checked("schedule", self.schedule)
         if keyword == "normalized_decay" and not self.has_cycles and self.total_steps is None:
@@ -54,7 +53,7 @@ class Pace:
             raise ValueError("corrected_decay and cautious_decay need decoupled decay, and l2 is not: give decay=")
         steps = self._cycle_steps(NUMBERS, 0)
         if isinstance(self.decay.value, float) and not is_traced(steps):
-            amount(self.decay, 1.0, steps, "")  # Refuses a shrink above 1.
+            units.checked(self.decay, steps)
 
     def _check_alpha(self) -> None:
         if callable(self.rate) or (not is_traced(self.rate) and self.rate == 0):
@@ -74,13 +73,9 @@ class Pace:
         if self.needs_alpha and alpha is None:
             alpha = first_rate
             _watch_rate(lr, alpha)
-        if keyword == "timescale":
-            value = units.from_paper(1 / value, "torch", lr=alpha)
-        elif keyword not in ("weight_decay", "l2"):  # A normalized decay for a cycle of one step is λ itself.
-            value = units.from_paper(value, "torch", lr=alpha)
         group = SimpleNamespace(
             lr=lr,
-            weight_decay=value,
+            weight_decay=units.weight_decay(JAX, Decay(keyword, value), alpha, 1, self.paper_rate),  # For a cycle of 1.
             decay_steps=float(keyword == "normalized_decay"),
             correction=1 / alpha if self.corrected else 0.0,
         )

@@ -6,7 +6,6 @@ Under `optax.inject_hyperparams` any number may be a traced array, which can be 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ import numpy as np
 
 from dwindle import checks, units
 from dwindle.ops import NUMBERS, ArrayOps, Ops, Value
-from dwindle.optim.decay import Decay, given
 from dwindle.schedules import Schedule, restarts
+from dwindle.units import Decay, Default
 
 
 class JaxOps(ArrayOps):
@@ -31,7 +30,7 @@ class JaxOps(ArrayOps):
         return jax.lax.bitcast_convert_type(x, jnp.int32)
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
@@ -41,16 +40,16 @@ JAX = JaxOps()
 def chosen_decay(*values: Value) -> Decay | None:
     """The one decay among those of every unit, checked."""
     named = dict(zip((*units.KEYWORDS, "l2"), values, strict=True))
-    chosen = given({key: "<traced>" if is_traced(value) else value for key, value in named.items()})
+    chosen = units.given({key: "<traced>" if is_traced(value) else value for key, value in named.items()})
     if chosen is None:
         return None
     keyword, value = chosen.keyword, named[chosen.keyword]
-    if callable(value) or (keyword == "timescale" and chosen.value == math.inf):
+    if callable(value) or isinstance(value, Default) or (keyword == "timescale" and chosen.value == math.inf):
         return Decay(keyword, value)
     return Decay(keyword, checked(keyword, value, checks.positive if keyword == "timescale" else checks.number))
 
 
-def checked(name: str, value: Value, check: Callable[[str, Any], float] = checks.number) -> Value:
+def checked(name: str, value: Value, check: Callable[[str, object], float] = checks.number) -> Value:
     """A number as a float. An array stays one, in at least float32."""
     number = None if is_traced(value) else check(name, value)
     return value.astype(jnp.promote_types(value.dtype, jnp.float32)) if isinstance(value, jax.Array) else number
@@ -81,7 +80,7 @@ class _RestartsOnHost(Schedule):
         start, end = self._ask(lambda schedule, t: schedule.cycle(NUMBERS, t), jnp.zeros(2, jnp.int32), step)
         return start, end
 
-    def _ask(self, question: Callable[[Schedule, int], Any], like: Value, step: Value) -> Value:
+    def _ask(self, question: Callable[[Schedule, int], Value], like: Value, step: Value) -> Value:
         def answer(step: Value, *cycles: Value) -> np.ndarray:
             return np.asarray(question(restarts(*cycles), int(step)), dtype)
 

@@ -3,38 +3,40 @@
 import math
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from dwindle import formats, rules
 from dwindle.ops import Ops, Value
 from dwindle.optax.pace import Pace
 from dwindle.optax.tracing import JAX
 
-Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+type Transformation = optax.GradientTransformationExtraArgs
+type Tree = Any
 
 
 class State(NamedTuple):
     count: jax.Array  # Of the steps taken.
     base_lr: jax.Array  # The rate at `init`, which is α if `inject_hyperparams` changes the rate later.
-    moments: dict[str, Any]  # Trees like the parameters, under the names that torch uses.
+    moments: dict[str, Tree]  # Trees like the parameters, under the names that torch uses.
 
 
 def transformation(
-    op: Ops, rule: rules.Rule, numbers: dict[str, Value], pace: Pace, mask: Any, first_dtype: Any
+    op: Ops, rule: rules.Rule, numbers: dict[str, Value], pace: Pace, mask: Tree, first_dtype: DTypeLike | None
 ) -> Transformation:
     if first_dtype is not None and jnp.dtype(first_dtype).name not in formats.FLOATS:
         raise ValueError(f"a moment cannot be {jnp.dtype(first_dtype)}: use one of {', '.join(formats.FLOATS)}")
 
-    def init(params: Any) -> State:
+    def init(params: Tree) -> State:
         dtypes = dict(zip(rule.slots, (first_dtype, None), strict=False))
         moments = {slot: jax.tree.map(partial(_moment, dtype), params) for slot, dtype in dtypes.items()}
         return State(jnp.zeros((), jnp.int32), pace.first_rate(), moments)
 
-    def update(grads: Any, state: State, params: Any = None, **_: Any) -> tuple[Any, State]:
+    def update(grads: Tree, state: State, params: Tree = None, **_: object) -> tuple[Tree, State]:
         if params is None:
             raise ValueError("weight decay needs the weights: call update(grads, state, params)")
         if not hasattr(state, "moments"):
@@ -47,14 +49,15 @@ def transformation(
         settings = {**numbers, "lr": lr, "decay": amount, "step": count.astype(float)}
         s = SimpleNamespace(**settings, decoupled=pace.decoupled, cautious=pace.cautious)
 
-        def step(place: int, g: Value, theta: Value, decays: Value, *stored: Value) -> tuple[Value, ...]:
+        def step(param_index: int, g: Value, theta: Value, decays: Value, *stored: Value) -> tuple[Value, ...]:
             if g is None:
                 return None, *stored
-            dtype, noise = jnp.promote_types(jnp.result_type(theta), jnp.float32), _Noise(count, place, jnp.shape(g))
+            dtype = jnp.promote_types(jnp.result_type(theta), jnp.float32)
+            noise = _Noise(count, param_index, jnp.shape(g))
             moments = {slot: x.astype(dtype) for slot, x in zip(rule.slots, stored, strict=True)}
-            # An infinite weight, as in an attention mask, stays infinite: its decay must not be ∞ − ∞ or 0·∞.
-            wide = jnp.asarray(theta, dtype)
-            finite = jnp.where(jnp.isinf(wide), 0, wide)
+            s.tiny = formats.TINY[dtype.name]
+            # Later transformations read the update, so that of an infinite weight must be small.
+            finite = jnp.where(jnp.isinf(theta), 0, jnp.asarray(theta, dtype))
             change = -rules.descent(op, rule, jnp.where(decays, finite, 0), jnp.asarray(g, dtype), moments, s)
             change = change.astype(dtype)
             if jnp.result_type(theta) in (jnp.bfloat16, jnp.float16):
@@ -68,10 +71,10 @@ def transformation(
         changes, *new = (tree.unflatten(row[i] for row in rows) for i in range(1 + len(rule.slots)))
         return changes, State(count, state.base_lr, dict(zip(rule.slots, new, strict=True)))
 
-    return Transformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _moment(dtype: Any, param: Value) -> jax.Array:
+def _moment(dtype: DTypeLike | None, param: Value) -> jax.Array:
     if jnp.iscomplexobj(param):
         raise TypeError("a parameter is complex: keep its real and imaginary parts as two real arrays")
     own = jnp.result_type(param)
@@ -79,7 +82,7 @@ def _moment(dtype: Any, param: Value) -> jax.Array:
     return jnp.zeros_like(param, default if dtype is None else dtype)
 
 
-def _spread(mask: Any, params: Any) -> Any:
+def _spread(mask: Tree, params: Tree) -> Tree:
     """A flag for each parameter, from a prefix of their tree or a function that returns one."""
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):  # An Equinox tree of flags is callable too.
         mask = mask(params)
@@ -90,13 +93,13 @@ class _Noise(NamedTuple):
     """What seeds the stochastic rounding of one parameter in one step."""
 
     count: Value
-    place: int
+    param_index: int
     shape: tuple[int, ...]
 
-    def round(self, x: Value, dtype: Any, stream: int) -> Value:
+    def round(self, x: Value, dtype: jnp.dtype, stream: int) -> Value:
         if dtype.itemsize >= 4:
             return x.astype(dtype)
         index = jnp.arange(math.prod(self.shape), dtype=jnp.int32).reshape(self.shape)
-        noise = formats.noise(formats.noise_key(self.count, jnp.int32(self.place)), index)[stream]
+        noise = formats.noise(formats.noise_key(self.count, jnp.int32(self.param_index)), index)[stream]
         code = formats.FLOATS[dtype.name].encode(JAX, x.astype(jnp.float32), noise)
         return jax.lax.bitcast_convert_type((code >> 16).astype(jnp.int16), dtype)

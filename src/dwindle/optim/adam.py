@@ -1,29 +1,30 @@
 """Adam, and the paper's AdamW and AdamWR."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from dwindle import rules
-from dwindle.optim.base import Optimizer
-from dwindle.optim.options import NO_DECAY, CommonOptions, Default, Options, with_restarts
+from dwindle.optim.optimizer import Optimizer
+from dwindle.optim.options import NO_DECAY, CommonOptions, Options, with_restarts
+from dwindle.optim.spec import Algorithm, Group
+from dwindle.schedules import restarts
+from dwindle.units import Default
 
 Betas = tuple[float | Tensor, float | Tensor]
 TORCH_DECAY = Default.TORCH
 
 
-class _AdamRule(Optimizer):
-    _numbers = ("betas", "eps")
-
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.Adam(bool(group["amsgrad"]))
+def adam_rule(group: Group) -> rules.Rule:
+    return rules.Adam(bool(group["amsgrad"]))
 
 
-class Adam(_AdamRule, torch.optim.Adam):
+class Adam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`, whose `weight_decay` is L2, with the keywords of `Options`."""
+
+    algorithm = Algorithm(adam_rule)
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Adam(_AdamRule, torch.optim.Adam):
         )  # fmt: skip
 
 
-class AdamW(_AdamRule, torch.optim.AdamW):
+class AdamW(Optimizer, torch.optim.AdamW):
     """Algorithm 2 of Loshchilov and Hutter (2019): `torch.optim.AdamW` with the keywords of `Options`.
 
         θ ← θ − η·(α·m̂/(√v̂ + ε) + λ·θ)
@@ -64,7 +65,7 @@ class AdamW(_AdamRule, torch.optim.AdamW):
     0.625
     """
 
-    _decouples = True
+    algorithm = Algorithm(adam_rule, decouples=True)
 
     def __init__(
         self,
@@ -89,7 +90,7 @@ class AdamW(_AdamRule, torch.optim.AdamW):
 
 
 class AdamWR(AdamW):
-    """`AdamW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and `normalized_decay=0.025`."""
+    """`AdamW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
 
     def __init__(
         self,
@@ -114,5 +115,5 @@ class AdamWR(AdamW):
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, foreach=foreach, capturable=capturable,
             differentiable=differentiable, fused=fused,
-            **with_restarts(options, first_cycle, cycle_mult, floor, warmup),
+            **with_restarts(options, restarts(first_cycle, cycle_mult, floor, warmup)),
         )  # fmt: skip

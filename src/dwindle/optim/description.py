@@ -1,38 +1,33 @@
 """What an optimizer's next step will do, group by group."""
 
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
 from dwindle import text, units
 from dwindle.kernels.element import GROUP_COLUMNS
-from dwindle.ops import NUMBERS
+from dwindle.ops import NUMBERS, Value
 from dwindle.optim import clock
+from dwindle.optim.groups import Groups
+from dwindle.optim.spec import Group
 
-if TYPE_CHECKING:
-    from dwindle.optim.base import Optimizer
 
-
-class Description(list[dict[str, Any]]):
+class Description(list[dict[str, Value]]):
     """One dict for each group. It prints as a table."""
 
     def __repr__(self) -> str:
         return text.table(self)
 
 
-def describe(optimizer: "Optimizer") -> Description:
-    stepper, config = optimizer._ready(), optimizer._config
-    with stepper.lock:
-        stepper.read_groups(optimizer)
-        stepper.reader.settings.wait()
-        table = stepper.reader.settings.table[1:].tolist()
-    now = clock.now(optimizer.param_groups)
-    (eta, length), steps = clock.pace(config, now), config.cycle_steps(now)
+def describe(follower: Groups, groups: list[Group]) -> Description:
+    spec, settings = follower.spec, follower.read(groups)[1].settings
+    settings.wait()
+    now = clock.now(spec.config, groups)
+    (eta, length), steps = clock.pace(spec.config, now), spec.config.cycle_steps(now)
     rows = Description()
-    for index, (group, numbers) in enumerate(zip(optimizer.param_groups, table, strict=True)):
+    for index, (group, numbers) in enumerate(zip(groups, settings.table[1:].tolist(), strict=True)):
         s = SimpleNamespace(**dict(zip(GROUP_COLUMNS, numbers, strict=False)))
-        decoupled, alpha = optimizer._is_decoupled(group), optimizer._alpha(index)
+        decoupled, alpha = spec.is_decoupled(group), follower.alpha(groups, index)
         lr, amount = units.at_step(NUMBERS, s, eta, length, decoupled)
         row = {
             "group": index,

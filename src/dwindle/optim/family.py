@@ -1,22 +1,22 @@
 """The other adaptive optimizers of torch.optim. In each, `weight_decay` is L2 and `decay=` is decoupled."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from dwindle import rules
-from dwindle.optim import groups, storage
-from dwindle.optim.base import Optimizer
-from dwindle.optim.options import NO_DECAY, Default, Options
+from dwindle.optim.optimizer import Optimizer
+from dwindle.optim.options import NO_DECAY, Options
+from dwindle.optim.spec import Algorithm
+from dwindle.units import Default
 
 
 class NAdam(Optimizer, torch.optim.NAdam):
     """`torch.optim.NAdam` with the keywords of `Options`."""
 
-    _numbers = ("betas", "eps", "momentum_decay")
+    algorithm = Algorithm(lambda group: rules.NAdam())
 
     def __init__(
         self,
@@ -40,14 +40,11 @@ class NAdam(Optimizer, torch.optim.NAdam):
             differentiable=differentiable,
         )  # fmt: skip
 
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.NAdam()
-
 
 class RAdam(Optimizer, torch.optim.RAdam):
     """`torch.optim.RAdam` with the keywords of `Options`."""
 
-    _numbers = ("betas", "eps")
+    algorithm = Algorithm(lambda group: rules.RAdam())
 
     def __init__(
         self,
@@ -70,14 +67,11 @@ class RAdam(Optimizer, torch.optim.RAdam):
             differentiable=differentiable,
         )  # fmt: skip
 
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.RAdam()
-
 
 class Adagrad(Optimizer, torch.optim.Adagrad):
     """`torch.optim.Adagrad` with the keywords of `Options`."""
 
-    _numbers = ("lr_decay", "eps", "initial_accumulator_value")
+    algorithm = Algorithm(lambda group: rules.Adagrad())
 
     def __init__(
         self,
@@ -101,22 +95,13 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
             differentiable=differentiable, fused=fused,
         )  # fmt: skip
         # torch's Adagrad makes its state at once. Checkpoint tools must find it in the format that was asked for.
-        for group in self.param_groups:
-            method, _ = groups.interpret(self, group, "")
-            for param in group["params"]:
-                if param.dtype in storage.REAL:
-                    layout = storage.layout_of(param, method, "a parameter")
-                    with storage.making_state():
-                        self.state[param] = storage.made_ready(param, {}, layout, group)
-
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.Adagrad()
+        self._make_state()
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
     """`torch.optim.RMSprop` with the keywords of `Options`."""
 
-    _numbers = ("alpha", "eps", "momentum")
+    algorithm = Algorithm(lambda group: rules.RMSprop(bool(group["momentum"]), bool(group["centered"])))
 
     def __init__(
         self,
@@ -137,6 +122,3 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
             params, options, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum,
             centered=centered, capturable=capturable, foreach=foreach, maximize=maximize, differentiable=differentiable,
         )  # fmt: skip
-
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.RMSprop(bool(group["momentum"]), bool(group["centered"]))

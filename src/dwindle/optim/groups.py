@@ -1,190 +1,191 @@
-"""Checks the optimizer's groups, and turns each into a row of numbers and a choice of kernel."""
+"""Follows an optimizer's groups, which anyone may edit between steps, and keeps them as numbers for the kernels."""
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
-from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from numbers import Real
+from typing import NamedTuple
 
 from torch import Tensor
 
-from dwindle import checks, formats
-from dwindle.kernels.element import GROUP_COLUMNS, Method
-from dwindle.kernels.table import Settings
-from dwindle.optim import decay
-from dwindle.optim.options import WHOLE_OPTIMIZER
-from dwindle.rules import Slot
-from dwindle.units import WELL_ABOVE_ONE
-
-if TYPE_CHECKING:
-    from dwindle.optim.base import Optimizer
-
-Group = dict[str, Any]
-STORAGE = {"moments": formats.MOMENTS, "weight_bits": formats.WEIGHT_BITS}
-SWITCHES = ("amsgrad", "nesterov", "centered", "maximize", "decoupled_weight_decay", *decay.FLAGS)
-NO_RATE = (math.inf, 0.0)  # Bounds that no rate is within.
-ROUNDED_ZERO = -1e-12  # A scheduler that works from its last rate can end just below zero.
+from dwindle import checks, units
+from dwindle.kernels.element import Method
+from dwindle.kernels.table import MAX_GRAD_NORM, Number, Settings
+from dwindle.optim import clock, decay, distributed
+from dwindle.optim.spec import Group, Spec
+from dwindle.units import OUR_KEYWORDS, WELL_ABOVE_ONE
 
 
-def check_keys(keys: Iterable[Any], defaults: Mapping[str, Any], where: str) -> None:
-    """Refuse a key that looks like a misspelt setting. Other keys belong to the user."""
-    known = (*defaults, *decay.KEYS, *STORAGE)
-    for key in keys:
-        if isinstance(key, str) and key not in known and (guess := _meant(key, known)):
-            raise ValueError(f"{where}the key {key!r} would be ignored: did you mean {guess!r}?")
+class Member(NamedTuple):
+    """A parameter's position among all of the optimizer's and within its group, and how that group steps."""
+
+    param_index: int
+    position: int
+    group_index: int
+    group: Group
+    method: Method
+
+    @property
+    def name(self) -> str:
+        if self.position < len(names := self.group.get("param_names", ())):
+            return f"parameter {names[self.position]!r}"
+        return f"parameter {self.position} of group {self.group_index}"
 
 
-@lru_cache(maxsize=256)
-def _meant(key: str, known: tuple[str, ...]) -> str | None:
-    shuffled = [name for name in known if sorted(name) == sorted(key.lower())]
-    return next(iter(shuffled or get_close_matches(key.lower(), known, n=1, cutoff=0.87)), None)
+def members_of(groups: list[Group], methods: list[Method]) -> list[Member]:
+    members: list[Member] = []
+    for index, (group, method) in enumerate(zip(groups, methods, strict=True)):
+        members += [Member(len(members) + i, i, index, group, method) for i in range(len(group["params"]))]
+    return members
 
 
-def interpret(optimizer: "Optimizer", group: Mapping[str, Any], where: str) -> tuple[Method, list[Any]]:
-    """A group's method, and its row of `Settings`. A tensor on an accelerator stays a tensor there."""
-    config = optimizer._config
-    for key in SWITCHES:
-        if isinstance(group.get(key), str):
-            raise TypeError(f"{where}{key} is the text {group[key]!r}: use True or False")
-    if group.get("differentiable"):
-        raise ValueError(f"{where}differentiable=True is not supported, since autograd cannot see into a fused step")
-    values = {key: _number(group[key], where + key) for key in ("weight_decay", *optimizer._numbers) if key != "betas"}
-    values["lr"] = rate(group["lr"], where)
-    if "betas" in optimizer._numbers:
-        betas = group["betas"]
-        if not hasattr(betas, "__len__") or isinstance(betas, str) or len(betas) != 2:
-            raise TypeError(f"{where}betas must be two numbers, not {betas!r}")
-        for i, beta in enumerate(betas):
-            values[f"beta{i + 1}"] = _number(beta, f"{where}betas[{i}]", checks.fraction)
-    if group.get("nesterov") and group["dampening"]:
-        raise ValueError(f"{where}nesterov needs a dampening of 0")
+class Seen(NamedTuple):
+    """A group as it was last checked, and the range of rates that needs no new check."""
 
-    storage = {key: group.get(key) or getattr(config, key) for key in STORAGE}
-    for key, value in storage.items():
-        if value is not None and value not in STORAGE[key]:
-            raise ValueError(f"{where}{key} is {value!r}: use one of {', '.join(map(repr, STORAGE[key]))}")
-    rule, decoupled = optimizer._rule(group), optimizer._is_decoupled(group)
-    if storage["moments"] == "compact" and Slot.MEAN in rule.slots.values():
-        _check_compact(values["beta1"], values["beta2"], where)
-    for flag in decay.FLAGS:
-        if group.get(flag) and not decoupled and group["weight_decay"]:
-            raise ValueError(f"{where}{flag} needs decoupled decay, and this group's is L2: give it as decay=")
-
-    values["decay_steps"] = (config.cycle(0) and group.get("decay_steps")) or 0
-    corrected = group.get("corrected_decay")
-    alpha = checks.positive(where + "base_lr", group.get("base_lr")) if corrected or "base_lr" in group else 0
-    values["correction"] = 1 / alpha if corrected else 0
-    cautious, clipped = bool(group.get("cautious_decay")), config.max_grad_norm is not None
-    method = Method(rule, decoupled, cautious, bool(group.get("maximize")), clipped, **storage)
-    return method, [values[column] for column in GROUP_COLUMNS + rule.settings]
+    copy: Group
+    low: float
+    high: float
+    method: Method
+    row: list[Number]
 
 
-def without_mirrored(group: Group) -> Group:
-    """ZeroRedundancyOptimizer saves our keywords with its groups, and no file can hold a process group."""
-    return {key: None for key in WHOLE_OPTIMIZER if key in group}
+class Reading(NamedTuple):
+    """It is replaced when a group's size or method changes. Otherwise its `settings` are refilled."""
+
+    sizes: list[int]
+    seen: list[Seen]
+    members: list[Member]
+    settings: Settings
 
 
-def rate(lr: Any, where: str) -> Any:
-    return 0.0 if isinstance(lr, float) and ROUNDED_ZERO < lr < 0 else _number(lr, where + "lr")
-
-
-def _number(value: Any, name: str, check: Any = checks.number) -> Any:
-    if isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1:
-        return value
-    return check(name, value)
-
-
-def _check_compact(beta1: Any, beta2: Any, where: str) -> None:
-    ratio, limit = formats.largest_ratio(float(beta1), float(beta2)), formats.Ratio8.limit
-    if ratio > limit:
-        raise ValueError(
-            f"{where}with betas ({beta1}, {beta2}), |m|/√v can reach {ratio:.3g}, and moments='compact' holds "
-            f"{limit}: use moments='bfloat16'"
-        )
-
-
-class GroupReader:
-    """Keeps `settings` and `methods` up to date. Only a group that differs from its last copy is checked again."""
-
-    def __init__(self, optimizer: "Optimizer") -> None:
+class Groups:
+    def __init__(self, spec: Spec, alphas: list[float], mirrored: dict[int, dict[str, float]]) -> None:
+        self.spec = spec
+        self.alphas = alphas  # Each group's α, as it was when the group was added.
+        self.mirrored = mirrored  # Keywords that ZeroRedundancyOptimizer is going to write into a group once more.
+        self.inherited = False  # Some parameter takes the constructor's decay.
+        self.reading: Reading | None = None
+        self.peaks: dict[int, float] = {}
         self.warned: set[str] = set()
-        self._start(optimizer)
 
-    def _start(self, optimizer: "Optimizer") -> None:
-        groups = optimizer.param_groups
-        self.settings = Settings(len(groups), len(GROUP_COLUMNS) + len(optimizer._numbers) + 1)
-        self.methods: list[Any] = [None] * len(groups)
-        self.copies = [group | {"stale": object()} for group in groups]
-        # A rate outside of its bounds needs a closer look.
-        self.bounds = [NO_RATE] * len(groups)
-        self.peaks = [float(group["lr"]) if isinstance(group["lr"], float) else 0.0 for group in groups]
-        self.layout: object = object()  # Replaced whenever a plan would have to be.
-        self.sizes: list[int] = []
+    def alpha(self, groups: list[Group], index: int) -> float:
+        own = groups[index].get("base_lr")
+        return (isinstance(own, Real | Tensor) and float(own)) or self.alphas[index if index < len(self.alphas) else 0]
 
-    def read(self, optimizer: "Optimizer") -> list[Tensor]:
-        """Take in the groups as they are now, and return all their parameters."""
-        groups = optimizer.param_groups
-        if len(groups) != len(self.copies):
-            self._start(optimizer)
-        cells, params, sizes = self.settings.cells, [], []
-        for row, group, copy, (low, high) in zip(count(1), groups, self.copies, self.bounds):
+    def check_new(self, groups: list[Group], new: Group, defaults: Group, late: bool) -> tuple[Group, float]:
+        """The keys to set in a group that is being added, and its α."""
+        spec, config, where = self.spec, self.spec.config, f"group {len(groups)}: "
+        spec.check_keys(new, new, where)
+        if config.reserved and new.get("max_grad_norm") and not config.norm_group and distributed.process_count() > 1:
+            raise ValueError(
+                "under ZeroRedundancyOptimizer this rank sees only some parameters, so max_grad_norm needs the "
+                "ranks to sum over: pass norm_group=torch.distributed.group.WORLD"
+            )
+        given = [a for a in (new.get("base_lr"), config["base_lr"]) if a is not None and spec.needs_base_rate(new)]
+        if given:
+            alpha = checks.positive(where + "base_lr", given[0])
+        else:
+            alpha = self.alpha(groups, 0) if late and groups else checks.number(where + "lr", (defaults | new)["lr"])
+        now = clock.now(config, groups)
+        keys = decay.keys_for(spec, new, decay.of_group(spec, new, where), alpha, now, where)
+        keys |= {"clock": now} if config.schedule is not None else {}
+        spec.interpret(defaults | new | keys, where)
+        return keys | self._unmirrored(new), alpha
+
+    def add(self, given: Group, alpha: float, late: bool) -> None:
+        """Take note of a group that has been added, as its user wrote it."""
+        config, own = self.spec.config, decay.of_group(self.spec, given, "")
+        mirrored = {key: config[key] for key in OUR_KEYWORDS if config[key] and given.get(key) == config[key]}
+        # Under ZeroRedundancyOptimizer, the parameters that take the decay may all be on other ranks.
+        self.inherited |= own is None and bool(mirrored or given["params"])
+        if late and own and mirrored:
+            self.mirrored[len(self.alphas)] = mirrored
+        self.alphas.append(alpha)
+
+    def read(self, groups: list[Group]) -> tuple[list[Tensor], Reading]:
+        """All the parameters, and the groups' numbers as they are now."""
+        params, sizes, reading = [], [], self.reading
+        for group in groups:
+            params += group["params"]
+            sizes.append(len(group["params"]))
+        if not (reading and sizes == reading.sizes and self._refill(reading, groups)):
+            reading = self.reading = self._read_anew(groups, sizes)
+        return params, reading
+
+    def _refill(self, reading: Reading, groups: list[Group]) -> bool:
+        """Check only the groups that differ from their copies. False if a method has changed."""
+        cells, scheduled = reading.settings.cells, self.spec.config.schedule is not None
+        for row, group, (copy, low, high, method, _) in zip(count(1), groups, reading.seen):
             lr = copy["lr"] = group["lr"]
-            members = copy["params"] = group["params"]
-            params += members
-            sizes.append(len(members))
+            copy["params"] = group["params"]
+            if scheduled:
+                copy["clock"] = group.get("clock")
             try:
                 same = group == copy and isinstance(lr, float) and low <= lr <= high
             except (RuntimeError, ValueError):  # An array that the user keeps in the group was replaced.
                 same = False
             if same:
                 cells[row, 0] = lr
-            else:
-                self._reread(optimizer, row - 1)
-        if sizes != self.sizes:
-            self.sizes, self.layout = sizes, object()
-        return params
+                continue
+            seen = self._check(groups, row - 1, copy)
+            if seen.method != method:
+                return False
+            copy["stale"] = object()  # Until the row is whole.
+            reading.settings.put_row(row, seen.row)
+            reading.seen[row - 1] = seen
+        return True
 
-    def _reread(self, optimizer: "Optimizer", index: int) -> None:
-        group, copy, where = optimizer.param_groups[index], self.copies[index], f"group {index}: "
-        check_keys(group.keys() - copy.keys(), optimizer.defaults, where)
-        optimizer._check_whole_optimizer_keys(group, where)
+    def _read_anew(self, groups: list[Group], sizes: list[int]) -> Reading:
+        known = self.reading.seen if self.reading else []
+        if len(known) != len(groups):
+            known, self.peaks = [], {}
+        seen = [self._check(groups, i, known[i].copy if known else {}) for i in range(len(groups))]
+        settings = Settings(len(groups), max((len(s.row) for s in seen), default=0))
+        settings.put(0, MAX_GRAD_NORM, self.spec.config.max_grad_norm or 0.0)
+        for row, each in enumerate(seen, 1):
+            settings.put_row(row, each.row)
+        return Reading(sizes, seen, members_of(groups, [s.method for s in seen]), settings)
+
+    def _check(self, groups: list[Group], index: int, before: Group) -> Seen:
+        """Check a group, and convert a decay that has been written into it."""
+        spec, group, where = self.spec, groups[index], f"group {index}: "
+        spec.check_keys(group, group.keys() - before.keys(), where)
         keys: Group = {}
-        written = {key: group[key] for key in decay.NEW_UNITS if group.get(key) is not None}
-        if written and written == optimizer._mirrored.pop(index, None):
+        written = {key: group[key] for key in OUR_KEYWORDS if group.get(key) is not None}
+        if written and written == self.mirrored.get(index):
             keys, written = dict.fromkeys(written), {}
-        if written and group["weight_decay"] is not copy["weight_decay"]:
+        if written and group["weight_decay"] is not before.get("weight_decay", group["weight_decay"]):
             written["weight_decay"] = group["weight_decay"]
         if written or (group.get("corrected_decay") and "base_lr" not in group):
-            own = decay.given(written, where) or decay.Decay("weight_decay", group["weight_decay"])
-            alpha, clock = optimizer._alpha(index), int(group.get("clock", 0))
-            keys |= decay.keys_for(group, own, optimizer._config, alpha, clock, where)
-        method, row = interpret(optimizer, group | keys, where)
-        group |= keys | without_mirrored(group)
-        if method != self.methods[index]:
-            self.methods[index], self.layout = method, object()
-        for column, value in enumerate(row):
-            self.settings.put(index + 1, column, value)
-        self.bounds[index] = NO_RATE if isinstance(row[0], Tensor) else self._judge_rate(optimizer, index, row[0])
-        self.copies[index] = copy = dict(group)
-        numbers = [group[key] for key in ("weight_decay", *optimizer._numbers)]
+            own = units.given(written, where) or units.Decay("weight_decay", group["weight_decay"])
+            keys |= decay.keys_for(spec, group, own, self.alpha(groups, index), clock.now(spec.config, groups), where)
+        method, row = spec.interpret(group | keys, where)
+        group |= keys | self._unmirrored(group)
+        if keys:
+            self.mirrored.pop(index, None)
+        low, high = (math.inf, 0.0) if isinstance(row[0], Tensor) else self._judge_rate(group, index, row[0])
+        copy, numbers = dict(group), [group[key] for key in spec.numbers(group)[1:]]
         if not all(isinstance(x, float | int) for n in numbers for x in (n if isinstance(n, tuple) else [n])):
             copy["stale"] = object()  # A tensor or a list can change in place.
+        return Seen(copy, low, high, method, row)
 
-    def _judge_rate(self, optimizer: "Optimizer", index: int, lr: float) -> tuple[float, float]:
+    def _unmirrored(self, group: Group) -> Group:
+        """ZeroRedundancyOptimizer saves our keywords with its groups, and no file can hold a process group."""
+        return {key: None for key in self.spec.config.reserved if key in group}
+
+    def _judge_rate(self, group: Group, index: int, lr: float) -> tuple[float, float]:
         """Warn of a rate that is probably a mistake, and return the range that needs no second look."""
-        group, low, high = optimizer.param_groups[index], 0.0, 1e300
-        if "base_lr" in group and "above" not in self.warned:
-            high = WELL_ABOVE_ONE * optimizer._alpha(index)
-            if lr > high > 0:
+        low, high = 0.0, 1e300
+        if "base_lr" in group and self.spec.needs_base_rate(group) and "above" not in self.warned:
+            high = WELL_ABOVE_ONE * float(group["base_lr"])
+            if lr > high:
                 self.warn(
                     "above",
                     f"group {index}: lr is {lr / group['base_lr']:.3g} times the base rate of {group['base_lr']:g}, "
                     "and the decay grows with it. Construct the optimizer at the peak rate, or give that as base_lr=.",
                 )
-        if optimizer._config.schedule and "two" not in self.warned:
-            low = self.peaks[index] = max(self.peaks[index], lr)
+        if self.spec.config.schedule and "two" not in self.warned:
+            low = self.peaks[index] = max(self.peaks.get(index, 0.0), lr)
             high = min(high, low)
             if 0 < lr < low * (1 - 1e-6):  # Checkpoint tools take a step at 0.
                 self.warn(
@@ -194,10 +195,12 @@ class GroupReader:
                 )
         return low, high
 
+    def restart(self, groups: list[Group]) -> list[Tensor]:
+        """Take the groups as they stand for the start of a run, as after construction or a load."""
+        self.reading = None
+        return self.read(groups)[0]
+
     def warn(self, topic: str, message: str) -> None:
         if topic not in self.warned:
             self.warned.add(topic)
             warnings.warn(message, stacklevel=2)
-
-    def all_rates_are_zero(self) -> bool:
-        return not self.settings.cells[1, 0] and not self.settings.table[1:, 0].any()

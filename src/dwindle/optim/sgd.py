@@ -1,21 +1,23 @@
 """torch's SGD, and the paper's SGDW and SGDWR."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from dwindle import rules
-from dwindle.optim.base import NotInTorch, Optimizer
-from dwindle.optim.options import NO_DECAY, CommonOptions, Default, Options, with_restarts
+from dwindle.optim.optimizer import NotInTorch, Optimizer
+from dwindle.optim.options import NO_DECAY, CommonOptions, Options, with_restarts
+from dwindle.optim.spec import Algorithm
+from dwindle.schedules import restarts
+from dwindle.units import SGD_RATE, Default
 
 
 class SGD(Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`, whose `weight_decay` is L2, with the keywords of `Options`."""
 
-    _numbers = ("momentum", "dampening")
+    algorithm = Algorithm(lambda group: rules.SGD(bool(group["momentum"]), bool(group["nesterov"])))
 
     def __init__(
         self,
@@ -39,9 +41,6 @@ class SGD(Optimizer, torch.optim.SGD):
             differentiable=differentiable, fused=fused,
         )  # fmt: skip
 
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.SGD(bool(group["momentum"]), bool(group["nesterov"]))
-
 
 class SGDW(Optimizer, NotInTorch):
     """Algorithm 1 of Loshchilov and Hutter (2019). The rate is inside the momentum, unlike in `SGD`.
@@ -57,8 +56,7 @@ class SGDW(Optimizer, NotInTorch):
     0.625
     """
 
-    _numbers = ("momentum",)
-    _decouples = True
+    algorithm = Algorithm(lambda group: rules.SGDW(), decouples=True, paper_rate=SGD_RATE)
 
     def __init__(
         self,
@@ -78,12 +76,9 @@ class SGDW(Optimizer, NotInTorch):
             capturable=capturable, fused=fused,
         )  # fmt: skip
 
-    def _rule(self, group: Mapping[str, Any]) -> rules.Rule:
-        return rules.SGDW()
-
 
 class SGDWR(SGDW):
-    """`SGDW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and `normalized_decay=0.025`."""
+    """`SGDW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
 
     def __init__(
         self,
@@ -104,5 +99,5 @@ class SGDWR(SGDW):
     ) -> None:
         super().__init__(
             params, lr, momentum, weight_decay=weight_decay, maximize=maximize, foreach=foreach, capturable=capturable,
-            fused=fused, **with_restarts(options, first_cycle, cycle_mult, floor, warmup),
+            fused=fused, **with_restarts(options, restarts(first_cycle, cycle_mult, floor, warmup)),
         )  # fmt: skip

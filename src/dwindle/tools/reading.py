@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dwindle.optim.base import Optimizer as DwindleOptimizer
+from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
 from dwindle.optim.sgd import SGDW
 from dwindle.tools import equilibrium
 from dwindle.tools.probing import Finding, classify

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from dwindle.optim import shards
-from dwindle.optim.base import Optimizer as DwindleOptimizer
+from dwindle.optim import distributed
+from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
 from dwindle.tools.probing import OFF
 from dwindle.tools.torch_subject import TorchSubject, sandbox, set_rate
 
@@ -24,7 +24,7 @@ Group = dict[str, Any]
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, outside autograd."""
-    return shards.local(tensor.detach())
+    return distributed.local(tensor.detach())
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Replayer:
         self._clip = 1.0
         if isinstance(optimizer, DwindleOptimizer) and optimizer.grad_norm is not None:
             # A copy sees too few gradients to find the norm, and must not ask other ranks for theirs.
-            config = optimizer._config
+            config = optimizer.config
             self._clip = min(1.0, float((config.max_grad_norm or math.inf) / optimizer.grad_norm))
             self._stand_ins[id(config.norm_group)] = None
 

@@ -1,6 +1,7 @@
 """Writes a small checkpoint of each storage format that has none yet, with the weights three steps later.
 
-Later releases must resume these files, so never write one again. Run: PYTHONPATH=tests python <this file>
+Later releases must resume these files, so never write one again. pickled.pt is a whole optimizer, which
+the first release wrote. Run: PYTHONPATH=tests python <this file>
 """
 
 import copy

@@ -2,26 +2,32 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from dwindle import torch_compat
 from dwindle.kernels.fingerprints import PLAIN
+from dwindle.kernels.table import Number
 
-Spread = tuple[Any, ...]  # The process groups over which a tensor is cut up.
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+type Spread = tuple[dist.ProcessGroup, ...]  # The process groups over which a tensor is cut up.
 
 
-def is_distributed(tensor: Any) -> bool:
+def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if a DTensor exists.
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def local(tensor: Any) -> Any:
+def local(tensor: Tensor) -> Tensor:
     """The plain tensor that this process holds. A subclass with its own arithmetic stays as it is."""
-    tensor = getattr(tensor, "_local_tensor", tensor)  # Quicker than `is_distributed`, for every tensor of every step.
+    if type(tensor) not in PLAIN and is_distributed(tensor):
+        tensor = torch_compat.local_shard(tensor)
     if type(tensor) in PLAIN or not isinstance(tensor, Tensor) or is_lazy(tensor):
         return tensor
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
@@ -29,67 +35,59 @@ def local(tensor: Any) -> Any:
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor  # The result of a collective.
 
 
-def local_like(param: Any, tensor: Any) -> Any:
+def local_like(param: Tensor, tensor: Tensor) -> Tensor:
     """The part of a gradient or a moment that lies beside this process's part of `param`."""
-    if tensor is not None and is_distributed(param):
+    if is_distributed(param):
         if not is_distributed(tensor):
             from torch.distributed.tensor import distribute_tensor
 
             tensor = distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
         elif tensor.placements != param.placements:
-            tensor = tensor.detach().redistribute(param.device_mesh, param.placements)
+            with torch.no_grad():
+                tensor = tensor.redistribute(param.device_mesh, param.placements)
     part = local(tensor)
     # A fingerprint does not show that a subclass is a lazy view.
-    return part if part is None or type(part) in PLAIN else part.resolve_conj().resolve_neg()
+    return part if type(part) in PLAIN else part.resolve_conj().resolve_neg()
 
 
-def spread_like(param: Any, part: Tensor) -> Tensor:
-    """The inverse of `local_like`."""
-    if not is_distributed(param):
-        return part
-    from torch.distributed.tensor import DTensor
-
-    # `DTensor.from_local` would move the part of an offloaded parameter to the mesh's device.
-    spec = param._spec.shallow_copy_with_tensor_meta(param._spec.tensor_meta._replace(dtype=part.dtype))
-    return DTensor(part, spec, requires_grad=False)
+def empty_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor that is spread as `param` is, and lies in memory as it does."""
+    return torch.empty_like(param if is_distributed(param) else local(param), dtype=dtype)
 
 
-def sendable(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a parameter's state that a checkpoint tool can gather: neither gloo nor NCCL carries int16."""
-    return {key: t.int() if is_distributed(t) and t.dtype == torch.int16 else t for key, t in state.items()}
+def sendable[T](value: T) -> T | Tensor:
+    """A part of the state in a form that a checkpoint tool can gather: neither gloo nor NCCL carries int16."""
+    return value.int() if is_distributed(value) and value.dtype == torch.int16 else value
 
 
-def spread_of(param: Any) -> Spread:
+def spread_of(param: Tensor) -> Spread:
     if not is_distributed(param):
         return ()
     return tuple(param.device_mesh.get_group(i) for i, p in enumerate(param.placements) if not p.is_replicate())
 
 
-def is_partial(param: Any) -> bool:
+def is_partial(param: Tensor) -> bool:
     return is_distributed(param) and any(p.is_partial() for p in param.placements)
 
 
 def check_gatherable(param: Tensor, dtypes: Iterable[torch.dtype], name: str) -> None:
     """Refuse now what would otherwise end the run at its first checkpoint."""
-    if is_flattened(param) and not all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
+    if torch_compat.is_flattened(param) and not all(dtype.is_floating_point or dtype.is_complex for dtype in dtypes):
         raise ValueError(
             f"{name} is under FullyShardedDataParallel, which cannot save the integers of moments='compact' or of "
             "weight_bits above 16: leave those out, or shard with fully_shard"
         )
 
 
-def is_flattened(param: Tensor) -> bool:
-    return hasattr(param, "_fsdp_flattened")
-
-
-def total(value: float | Tensor, spread: Spread, device: torch.device) -> float | Tensor:
+def total(value: Number, spread: Spread, device: torch.device) -> Number:
     """The sum of `value` over the processes."""
     if not spread:
         return value
     result = torch.as_tensor(value, dtype=torch.float64, device=device).clone()
     for group in spread:
         # The group chooses the device: an idle rank, or one whose parameters are offloaded, must match the others.
-        kind = dist.distributed_c10d._get_object_coll_device(group)
+        kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+        kind = "cpu" if "cpu" in kinds else kinds[0]
         result = result.to(device if device.type == kind else kind)
         dist.all_reduce(result, group=group)
     return result.to(device)

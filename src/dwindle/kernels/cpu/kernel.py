@@ -1,36 +1,50 @@
 """The fused CPU kernel: one Numba call steps every tensor of a variant, on torch's threads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.types import Type
 from numba.extending import intrinsic
 
 from dwindle.formats import Format
-from dwindle.kernels import graph, tensor, threads
+from dwindle.kernels import record
+from dwindle.kernels.cpu import threads
+from dwindle.kernels.cpu.native import (
+    FLUSH_DENORMALS,
+    Intrinsic,
+    Pointer,
+    Words,
+    compiled,
+    digest,
+    floats,
+    swap_float_mode,
+    take_next,
+    words,
+)
+from dwindle.kernels.cpu.vectors import I32, I64, TYPES, Lanes, add_lanes
 from dwindle.kernels.element import Variant
-from dwindle.kernels.graph import Graph, Node
-from dwindle.kernels.native import FLUSH_DENORMALS, Words, compiled, digest, floats, swap_float_mode, take_next, words
+from dwindle.kernels.record import Graph, Leaf, Node
 from dwindle.kernels.table import (
-    ABSENT,
     ADDRESSES,
     DONE,
     GRAD,
+    PARAM_INDEX,
     PIECES,
-    PLACE,
     SETTINGS,
     SIZE,
-    Entry,
+    Action,
+    Operands,
     Settings,
-    Table,
+    tables,
 )
-from dwindle.kernels.vectors import I32, I64, TYPES, Lanes, add_lanes
+from dwindle.kernels.tensor.arrays import sum_of_squares
 
 PIECE = 1 << 16  # Elements that a thread takes at a time.
 SMALLEST_TASK = 1 << 14  # Less work than this is not worth handing to another thread.
@@ -44,51 +58,51 @@ NEXT = 16
 
 
 class CpuKernel:
-    fused, queued = True, False
+    queued = False
 
     def __init__(
-        self, variant: Variant, device: torch.device, entries: list[Entry], addresses: np.ndarray, settings: Settings
+        self, variant: Variant, device: torch.device, operands: Operands, addresses: np.ndarray, settings: Settings
     ) -> None:
-        self.variant, self.entries, self.settings = variant, entries, settings
-        table = Table(entries, addresses, settings, PIECE)
-        rows, pieces, self.relocate = table.rows, table.pieces, table.relocate
-        cost = np.minimum(rows.ravel()[pieces[:, 0] + SIZE] - pieces[:, 1], PIECE) + TENSOR_COST
+        self.variant, self.grads, self.settings = variant, operands.grad, settings
+        rows, pieces = tables(operands, addresses, settings, PIECE)
+        cost = (np.minimum(rows.ravel()[pieces[:, 0] + SIZE] - pieces[:, 1], PIECE) + TENSOR_COST).cumsum()
+        total = int(cost[-1])
         # Few enough tasks for each to be a long run of memory, and enough for many threads to finish together.
-        task = np.cumsum(cost) // max(SMALLEST_TASK, min(cost.sum() // 64, PIECE), cost.sum() // MOST_TASKS)
+        task = cost // max(SMALLEST_TASK, min(total // 64, PIECE), total // MOST_TASKS)
         tasks = np.concatenate([[0], np.flatnonzero(task[1:] != task[:-1]) + 1, [len(pieces)]], dtype=np.int64)
         self.sums = np.zeros(len(tasks) - 1)
         self.tables = (tasks, pieces, rows, addresses, settings.table, self.sums)  # Kept alive for their addresses.
         self.job = np.zeros(NEXT + 8, np.int64)
         self.job[: SUMS_AT + 1] = len(self.sums), *(array.ctypes.data for array in self.tables)
         self.cells, self.job_at = self.job.data, self.job.ctypes.data
-        self.most_threads = int(cost.sum() // SMALLEST_TASK)
+        self.most_threads, self.native = total // SMALLEST_TASK, threads.openmp is not None
         self.stepper = _stepper(variant)
+        self.alone = threads.prepare(self.stepper, self.job_at, 1) if self.most_threads < 2 else None
+        self.summer = _summer(variant.grad) if variant.method.clipped else None
 
     def squares(self, tensors: Sequence[torch.Tensor]) -> float:
-        self._run(_summer(self.variant.grad))
-        total = sum(self.sums.tolist())
+        self.cells[NEXT] = 0
+        threads.prepare(self.summer or _summer(self.variant.grad), self.job_at, self.most_threads)()
+        total: float = sum(self.sums.tolist())
         if total == math.inf:  # Perhaps only the squares overflowed.
-            return tensor.squares([tensors[entry.grad] for entry in self.entries])
+            return sum_of_squares([tensors[at] for at in self.grads])
         return total
 
-    def step(self, tensors: Sequence[torch.Tensor]) -> None:
+    def prepare(self, tensors: Sequence[torch.Tensor]) -> Action:
         if self.settings.live:
             self.settings.wait()
-        self._run(self.stepper)
-
-    def _run(self, function: Any) -> None:
         self.cells[NEXT] = 0
-        threads.run(function, self.job_at, self.most_threads)
+        return self.alone or threads.prepare(self.stepper, self.job_at, self.most_threads)
 
 
 _GRAPHS: dict[str, Graph] = {}  # Numba can cache a function that closes over a name, but not over a graph.
 
 
 @cache
-def _stepper(variant: Variant) -> Any:
-    name = _register(graph.of_step(variant))
+def _stepper(variant: Variant) -> threads.Job:
+    name = _register(record.of_step(variant))
 
-    def step(job: Any) -> None:
+    def step(job: Pointer) -> None:
         tasks, pieces = words(job[TASKS_AT]), words(job[PIECES_AT])
         mode = swap_float_mode(-1, FLUSH_DENORMALS)
         task = take_next(job, NEXT)
@@ -97,20 +111,19 @@ def _stepper(variant: Variant) -> Any:
             while piece < tasks[task + 1]:
                 row = words(job[ROWS_AT] + 8 * pieces[2 * piece])
                 grad = words(job[ADDRESSES_AT])[row[GRAD]]
-                if grad != ABSENT:
-                    step_piece(name, row, grad, pieces[2 * piece + 1], floats(job[SETTINGS_AT]))
+                step_piece(name, row, grad, pieces[2 * piece + 1], floats(job[SETTINGS_AT]))
                 piece += 1
             task = take_next(job, NEXT)
         swap_float_mode(0, mode)
 
-    return _job(step, name)
+    return threads.JOB(compiled(types.void(Words), step, name))
 
 
 @cache
-def _summer(grad_format: Format) -> Any:
-    name = _register(graph.of_gradient(grad_format))
+def _summer(grad_format: Format) -> threads.Job:
+    name = _register(record.of_gradient(grad_format))
 
-    def sum_squares(job: Any) -> None:
+    def sum_squares(job: Pointer) -> None:
         tasks, pieces = words(job[TASKS_AT]), words(job[PIECES_AT])
         mode = swap_float_mode(-1, FLUSH_DENORMALS)
         # Backwards, so that the step starts on the gradients that are still in the cache.
@@ -120,14 +133,13 @@ def _summer(grad_format: Format) -> Any:
             while piece < tasks[task + 1]:
                 row = words(job[ROWS_AT] + 8 * pieces[2 * piece])
                 grad = words(job[ADDRESSES_AT])[row[GRAD]]
-                if grad != ABSENT:
-                    total += sum_piece(name, row, grad, pieces[2 * piece + 1])
+                total += sum_piece(name, row, grad, pieces[2 * piece + 1])
                 piece += 1
             floats(job[SUMS_AT])[task] = total
             task = job[TASKS] - 1 - take_next(job, NEXT)
         swap_float_mode(0, mode)
 
-    return _job(sum_squares, name)
+    return threads.JOB(compiled(types.void(Words), sum_squares, name))
 
 
 def _register(arithmetic: Graph) -> str:
@@ -136,69 +148,62 @@ def _register(arithmetic: Graph) -> str:
     return name
 
 
-def _job(function: Callable[[Any], None], name: str) -> Any:
-    build = compiled(types.void(Words), function, name)
-    job: Any = threads.Job(build.address)
-    job.build = build  # It owns the machine code.
-    return job
-
-
 @intrinsic(prefer_literal=True)
-def step_piece(typing: Any, name: Any, row: Any, grad: Any, start: Any, settings: Any) -> Any:
-    """Step one piece of a row by the graph of that name. The row's last piece to finish writes its tallies."""
+def step_piece(typing: object, name: types.Literal, row: Type, grad: Type, start: Type, settings: Type) -> Intrinsic:
+    """Step one piece of a row by the graph of that name. The row's last piece to finish writes its scalars."""
     arithmetic = _GRAPHS[name.literal_value]
 
-    def write(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> None:
+    def write(context: BaseContext, b: ir.IRBuilder, signature: object, args: list[ir.Value]) -> None:
         _, row, grad, start, settings = args
 
-        def tally(index: int, dtype: str) -> Any:
+        def scalar(index: int, dtype: str) -> ir.Value:
             return b.inttoptr(_word(b, row, ADDRESSES + len(arithmetic.arrays) + index), TYPES[dtype].as_pointer())
 
-        def leaf(node: Node) -> Any:
-            match node.name:
-                case "grad":
+        def leaf(node: Node) -> ir.Value:
+            match node.op:
+                case Leaf.GRAD:
                     return grad
-                case "array":
+                case Leaf.ARRAY:
                     return _word(b, row, ADDRESSES + node.key[0])
-                case "tally":
-                    return b.load(tally(node.key, node.dtype))
-                case "place":
-                    return b.trunc(_word(b, row, PLACE), I32)
-                case "setting":
+                case Leaf.SCALAR:
+                    return b.load(scalar(node.key, node.dtype))
+                case Leaf.PARAM_INDEX:
+                    return b.trunc(_word(b, row, PARAM_INDEX), I32)
+                case Leaf.SETTING:
                     return _word(b, b.gep(settings, [_word(b, row, SETTINGS)]), node.key)
                 case _:
                     return _word(b, settings, node.key)
 
-        def body(i: Any) -> None:
+        def body(i: ir.Value) -> None:
             for key, value in zip(written, lanes.compute(i), strict=True):
                 lanes.store(key, i, value)
 
         wide = "+avx512f" in context.codegen().magic_tuple()[2]
         lanes = Lanes(b, arithmetic, 32 if wide else 16, leaf)
-        written = sorted(node.key for node in arithmetic.nodes if node.name == "array")
+        written = sorted(node.key for node in arithmetic.nodes if node.op is Leaf.ARRAY)
         lanes.sweep(start, _stop(b, row, start), body)
 
         done = b.gep(row, [I64(DONE)])
         finished = b.add(b.atomic_rmw("add", done, I64(1), "acq_rel"), I64(1))
         with b.if_then(b.icmp_signed("==", finished, _word(b, row, PIECES))):
             b.store(I64(0), done)
-            for index, node in enumerate(arithmetic.tallies):
-                b.store(lanes.values[node], tally(index, node.dtype))
+            for index, node in enumerate(arithmetic.scalars):
+                b.store(lanes.values[node], scalar(index, node.dtype))
 
     return types.void(name, Words, types.int64, types.int64, settings), write
 
 
 @intrinsic(prefer_literal=True)
-def sum_piece(typing: Any, name: Any, row: Any, grad: Any, start: Any) -> Any:
+def sum_piece(typing: object, name: types.Literal, row: Type, grad: Type, start: Type) -> Intrinsic:
     """Sum the squares of one piece of a row's gradient, which the graph of that name decodes."""
     arithmetic = _GRAPHS[name.literal_value]
 
-    def write(context: Any, b: ir.IRBuilder, signature: Any, args: Any) -> Any:
+    def write(context: BaseContext, b: ir.IRBuilder, signature: object, args: list[ir.Value]) -> ir.Value:
         _, row, grad, start = args
         kind = TYPES[arithmetic.arrays[0].dtype]
         sums = {count: cgutils.alloca_once_value(b, ir.VectorType(kind, count)(None)) for count in (SUM_LANES, 1)}
 
-        def body(i: Any) -> None:
+        def body(i: ir.Value) -> None:
             total, (g,) = sums[lanes.count], lanes.compute(i)
             b.store(b.fadd(b.load(total), b.fmul(g, g)), total)
 
@@ -210,10 +215,10 @@ def sum_piece(typing: Any, name: Any, row: Any, grad: Any, start: Any) -> Any:
     return types.float64(name, Words, types.int64, types.int64), write
 
 
-def _word(b: ir.IRBuilder, pointer: Any, index: int) -> Any:
+def _word(b: ir.IRBuilder, pointer: ir.Value, index: int) -> ir.Value:
     return b.load(b.gep(pointer, [I64(index)]))
 
 
-def _stop(b: ir.IRBuilder, row: Any, start: Any) -> Any:
+def _stop(b: ir.IRBuilder, row: ir.Value, start: ir.Value) -> ir.Value:
     end, size = b.add(start, I64(PIECE)), _word(b, row, SIZE)
     return b.select(b.icmp_signed("<", end, size), end, size)

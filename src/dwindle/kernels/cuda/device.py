@@ -1,4 +1,4 @@
-"""The Triton kernels. One program takes one piece of one tensor, and the arithmetic comes from `triton_source`."""
+"""The Triton kernels. One program takes one piece of one tensor, and the arithmetic comes from `source`."""
 
 # mypy: disallow-untyped-defs=False
 # Triton reads annotations as its own types, so only its constants have one.
@@ -11,7 +11,6 @@ from dwindle.kernels import table
 PIECE = tl.constexpr(1 << 14)  # Enough elements to pay for a program's float64 scalars.
 NARROW = tl.constexpr(256)  # A block of the general path. A wider one would take registers from the aligned path.
 TINY = tl.constexpr(2.0**-72)
-ABSENT = tl.constexpr(table.ABSENT)
 GRAD, SETTINGS, SIZE = tl.constexpr(table.GRAD), tl.constexpr(table.SETTINGS), tl.constexpr(table.SIZE)
 PIECES, DONE, ADDRESSES = tl.constexpr(table.PIECES), tl.constexpr(table.DONE), tl.constexpr(table.ADDRESSES)
 
@@ -20,17 +19,16 @@ PIECES, DONE, ADDRESSES = tl.constexpr(table.PIECES), tl.constexpr(table.DONE), 
 def step(
     rows, pieces, grads, settings, eta, cycle_steps, max_grad_norm, grad_squares, skipped,
     PREPARE: tl.constexpr, APPLY: tl.constexpr, BLOCK: tl.constexpr,
-    ARRAYS: tl.constexpr, TALLIES: tl.constexpr, CLIPPED: tl.constexpr,
+    ARRAYS: tl.constexpr, SCALARS: tl.constexpr, CLIPPED: tl.constexpr,
 ):  # fmt: skip
     row, grad, start, stop = _piece(rows, pieces, grads)
-    taken = grad != ABSENT
+    total = tl.load(grad_squares)
+    finite = total < float("inf")
     if CLIPPED:
-        finite = tl.load(grad_squares) < float("inf")
         tl.store(skipped, 1, mask=(finite == 0) & (tl.program_id(0) == 0))
-        taken = taken & finite
-    if taken:
+    if finite & (total >= 0):  # A loss scaler's overflow is negative, since it needs no warning.
         shared = (eta, cycle_steps, max_grad_norm, grad_squares)
-        prepared, tallies = PREPARE(row, grad, settings + tl.load(row + SETTINGS), shared)
+        prepared, scalars = PREPARE(row, grad, settings + tl.load(row + SETTINGS), shared)
         addresses = grad
         for i in tl.static_range(ARRAYS):
             addresses = addresses | tl.load(row + ADDRESSES + i)
@@ -41,9 +39,9 @@ def step(
         while start < stop:
             APPLY(prepared, _block(start, NARROW), _block(start, NARROW) < stop)
             start += NARROW
-        if _is_last(row + DONE, tl.load(row + PIECES)):  # Every other piece has read the old tallies by now.
-            for i in tl.static_range(TALLIES):
-                tl.store(tl.load(row + ADDRESSES + ARRAYS + i).to(tl.pointer_type(tallies[i].dtype)), tallies[i])
+        if _is_last(row + DONE, tl.load(row + PIECES)):  # Every other piece has read the old scalars by now.
+            for i in tl.static_range(SCALARS):
+                tl.store(tl.load(row + ADDRESSES + ARRAYS + i).to(tl.pointer_type(scalars[i].dtype)), scalars[i])
 
 
 @triton.jit(do_not_specialize_on_alignment=["grads"])
@@ -52,12 +50,10 @@ def squares(
     PREPARE: tl.constexpr, APPLY: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     row, grad, start, stop = _piece(rows, pieces, grads)
-    part = tl.zeros((), tl.float64)
-    if grad != ABSENT:
-        prepared = PREPARE(row, grad, None, None)
-        part = _sum_squares(prepared, grad, start, stop, 1.0, APPLY, BLOCK, DTYPE)
-        if part == float("inf"):  # Perhaps only the squares overflowed.
-            part = _sum_squares(prepared, grad, start, stop, TINY, APPLY, BLOCK, DTYPE) / TINY / TINY
+    prepared = PREPARE(row, grad, None, None)
+    part = _sum_squares(prepared, grad, start, stop, 1.0, APPLY, BLOCK, DTYPE)
+    if part == float("inf"):  # Perhaps only the squares overflowed.
+        part = _sum_squares(prepared, grad, start, stop, TINY, APPLY, BLOCK, DTYPE) / TINY / TINY
     tl.store(sums + tl.program_id(0), part)
     count = tl.num_programs(0)
     if _is_last(done, count):  # One program adds in a fixed order, so that replicas get the same norm.
@@ -103,6 +99,14 @@ def store(address, offsets, mask, value, DTYPE: tl.constexpr):
         tl.store(tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16) + offsets, value)
     else:
         tl.store(address.to(tl.pointer_type(DTYPE)) + offsets, value, mask=mask)
+
+
+@triton.jit
+def power(base, exponent):
+    size = tl.exp(tl.log(tl.abs(base)) * exponent)
+    half = exponent / 2 - tl.floor(exponent / 2)
+    signed = tl.where(half == 0, size, tl.where(half == 0.5, -size, float("nan")))
+    return tl.where(exponent == 0, 1.0, tl.where(base < 0, signed, size))
 
 
 @triton.jit

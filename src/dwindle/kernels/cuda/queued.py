@@ -1,21 +1,19 @@
 """What it takes to queue work on a GPU without ever waiting for it."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from dwindle.kernels.table import Settings
 
-_kept: list[Any] = []
+_kept: list[object] = []
 
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def keep_for_replay(*things: Any) -> None:
+def keep_for_replay(*things: object) -> None:
     """A CUDA graph goes on using the memory that it captured, and nothing tells when the graph is gone."""
     _kept.append(things)
 

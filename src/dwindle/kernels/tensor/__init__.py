@@ -1,0 +1,1 @@
+"""The rules through torch's tensor operations, for all that the fused kernels do not cover."""
