@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from dwindle.study.network import Block, Network, ShakeShake
+from dwindle.study.network import Block, ConvNet, Network, ShakeShake
 
 
 @pytest.mark.parametrize(("width", "count"), [(32, 2_923_162), (64, 11_653_978), (96, 26_192_922)])
@@ -38,3 +38,8 @@ def test_shaking_is_uniform_for_each_image_and_drawn_again_backward():
 def test_impossible_shapes_are_refused(keywords, message):
     with pytest.raises(ValueError, match=message):
         ShakeShake(**keywords)
+
+
+@pytest.mark.parametrize("network", [ConvNet, ShakeShake])
+def test_the_classifiers_bias_starts_at_zero(network):
+    assert not network(width=2)[-1].bias.any()

@@ -37,7 +37,7 @@ class ShakeShake(Network):
                 outputs = width * 2**stage
                 layers.append(Block(inputs, outputs, stride=2 if stage and not index else 1))
                 inputs = outputs
-        super().__init__(*layers, nn.ReLU(), Average(), nn.Flatten(), nn.Linear(inputs, classes))
+        super().__init__(*layers, nn.ReLU(), Average(), nn.Flatten(), _classifier(inputs, classes))
 
 
 class Block(nn.Module):
@@ -111,6 +111,12 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
     return layer
 
 
+def _classifier(inputs: int, classes: int) -> nn.Linear:
+    layer = nn.Linear(inputs, classes)
+    nn.init.zeros_(layer.bias)  # As in the authors' code.
+    return layer
+
+
 class ConvNet(Network):
     """Four convolutions with BatchNorm. It is not the paper's, but a grid of it fits on a laptop."""
 
@@ -120,4 +126,4 @@ class ConvNet(Network):
         for outputs, stride in (width, 1), (2 * width, 2), (2 * width, 1), (4 * width, 2):
             layers += _convolution(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
             inputs = outputs
-        super().__init__(*layers, Average(), nn.Flatten(), nn.Linear(inputs, classes))
+        super().__init__(*layers, Average(), nn.Flatten(), _classifier(inputs, classes))
