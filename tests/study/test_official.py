@@ -186,3 +186,23 @@ def test_a_failed_download_leaves_nothing(served, refusal):
     archive.unlink()
     assert "404" in refusal("train", "--data=cifar10")
     assert not list(Path("home").glob("cifar*"))
+
+
+@pytest.mark.parametrize("ranges", [True, False], ids=["a server that resumes", "one that does not"])
+def test_an_interrupted_download_goes_on(served, refusal, monkeypatch, ranges):
+    content, starts = Path("site/cifar-10-binary.tar.gz").read_bytes(), []
+
+    def answer(handler):
+        start = int(handler.headers.get("Range", "bytes=0-")[6:-1]) if ranges else 0
+        starts.append(start)
+        handler.send_response(206 if start else 200)
+        handler.send_header("Content-Length", len(content) - start)
+        handler.end_headers()
+        handler.wfile.write(content[start : 1000 * len(starts) if len(starts) < 3 else None])
+
+    monkeypatch.setattr(http.server.SimpleHTTPRequestHandler, "do_GET", answer)
+    for _ in range(2):
+        assert "bytes to go): try again" in refusal("train", "--data=cifar10")
+    assert_holds("cifar10", train=50)
+    assert starts == ([0, 999, 1999] if ranges else [0, 0, 0])
+    assert [path.read_bytes() for path in Path("home").glob("cifar*")] == [content]

@@ -8,6 +8,7 @@ import tarfile
 import urllib.request
 import zipfile
 from collections.abc import Iterator
+from http import HTTPStatus
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
@@ -19,7 +20,6 @@ from tqdm import tqdm
 
 from dwindle.study.pickles import read_pickle
 from dwindle.study.source import Source, Split
-from dwindle.study.storage import replacing
 
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/"
 CIFAR_MD5 = {
@@ -144,20 +144,28 @@ def _batch(name: str, file: IO[bytes]) -> Split:
 
 
 def _download() -> Path:
+    """Keeps what has arrived, and asks for the rest the next time."""
     path = home() / next(iter(CIFAR_MD5))
-    url = CIFAR_URL + path.name
+    url, partial = CIFAR_URL + path.name, path.with_suffix(".partial")
+    have = partial.stat().st_size - 1 if partial.exists() else 0  # Less a byte: an empty range would be refused.
+    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have > 0 else {})
     try:
-        with urllib.request.urlopen(url, timeout=60) as response, replacing(path) as file:
+        with urllib.request.urlopen(request, timeout=60) as response, partial.open("ab") as file:
+            file.truncate(have if response.status == HTTPStatus.PARTIAL_CONTENT else 0)
             with tqdm.wrapattr(response, "read", total=response.length, desc=path.name) as shown:
                 shutil.copyfileobj(shown, file)
-            file.flush()
-            if not _is_intact(Path(file.name), path.name):
-                raise OSError("what arrived does not have the official MD5")
+            if response.length:
+                raise OSError(f"the connection closed with {response.length:,} bytes to go")
+        if not _is_intact(partial, path.name):
+            partial.unlink()
+            raise OSError("what arrived does not have the official MD5")
     except (OSError, HTTPException) as error:
         if isinstance(error, HTTPError):
             error.close()  # It holds the connection.
+            if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                partial.unlink()
         raise OSError(f"cannot download {url} ({error}): try again, or put that file in {home()}") from error
-    return path
+    return partial.replace(path)
 
 
 def _is_intact(path: Path, name: str) -> bool:
