@@ -1,4 +1,5 @@
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -19,7 +20,9 @@ def _sandbox(tmp_path, monkeypatch, request):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     yield
+    signal.signal(signal.SIGINT, interrupt)
     torch.set_num_threads(threads)
 
 
