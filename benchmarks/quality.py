@@ -18,10 +18,10 @@ import torch
 from torch.nn import functional as F
 
 import dwindle
-from dwindle.study import data
-from dwindle.study.batches import Batches
+from dwindle.study.data.selection import Selection, load
 from dwindle.study.network import ShakeShake
 from dwindle.study.settings import settle
+from dwindle.study.training.batches import Batches
 from dwindle.text import table
 
 REFERENCE, WIDE_EMBEDDINGS = "torch float32", "bfloat16, embeddings at 24 bits"
@@ -95,7 +95,7 @@ class Images:
 
     def __init__(self, args):
         self.settings = {"data": args.images, "image_size": 16, "batch_size": 32}
-        self.source = Batches(data.load(data.Selection.of(settle(self.settings))), torch.device("cpu"))
+        self.source = Batches(load(Selection.of(settle(self.settings))), torch.device("cpu"))
         self.fingerprint = self.source.data.fingerprint
 
     def model(self):

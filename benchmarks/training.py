@@ -22,10 +22,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from dwindle.study.batches import Batches
-from dwindle.study.data import Data, Selection, load
+from dwindle.study.data.selection import Data, Selection, load
 from dwindle.study.settings import Settings, settle
-from dwindle.study.training import Run, make_network
+from dwindle.study.training.batches import Batches
+from dwindle.study.training.loop import Run, make_network
 
 # Each network, and the steps in one timing of it.
 NETWORKS = {

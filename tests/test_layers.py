@@ -20,7 +20,8 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "optim": PLAIN | TORCH | {"kernels", "numpy"},
     "optax": PLAIN | JAX | {"optim", "numpy"},  # Its own layer, as long as that loads no torch.
     "tools": PLAIN | TORCH | JAX | {"dwindle", "kernels", "optim", "numpy"},
-    "study": PLAIN | TORCH | {"dwindle", "optim", "numpy"},
+    "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
+    "torch_compat": TORCH,
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
     "__init__": PLAIN | {"optim", "optax", "tools"},
     "__main__": {"cli"},

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from dwindle.study import analysis
-from dwindle.study.analysis import Cell, Finding
-from dwindle.study.data import Data
-from dwindle.study.plan import Panel
-from dwindle.study.records import Evaluation, Record
+from dwindle.study.data.selection import Data
+from dwindle.study.data.source import Split
+from dwindle.study.report import analysis
+from dwindle.study.runs.records import Evaluation, Record
+from dwindle.study.search.findings import Cell, Finding, best_cell
+from dwindle.study.search.study_file import Panel
 from dwindle.study.settings import settle
-from dwindle.study.source import Split
 
 SPLIT = Split(np.zeros(1280), np.arange(1280) % 10)  # Ten steps an epoch, and guessing is wrong 90% of the time.
 DATA = Data("made up", (), SPLIT, SPLIT, SPLIT, (), (), 1, "")
@@ -29,7 +29,7 @@ def cell(validation, curves=([0.5],), ends=(), loss=1.0, diverged=False, **given
 
 def finding(*cells):
     panel = Panel(cells[0].settings.optimizer, "", tuple(cell.settings for cell in cells))
-    return Finding(panel, DATA, list(cells), analysis.best_cell(cells))
+    return Finding(panel, DATA, list(cells), best_cell(cells))
 
 
 def test_the_choice_looks_at_validation_alone():

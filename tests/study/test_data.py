@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from dwindle.study.batches import Batches
-from dwindle.study.data import Data, Selection, load
-from dwindle.study.folders import decode
+from dwindle.study.data.folders import decode
+from dwindle.study.data.selection import Data, Selection, load
+from dwindle.study.data.source import Split
 from dwindle.study.settings import settle
-from dwindle.study.source import Split
+from dwindle.study.training.batches import Batches
 
 
 def loaded(data, **settings):

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from dwindle.study.batches import Batches
-from dwindle.study.data import Selection, load
+from dwindle.study.data.selection import Selection, load
 from dwindle.study.settings import OPTIMIZERS, settle
-from dwindle.study.tasks import advance
-from dwindle.study.training import Run
+from dwindle.study.training.batches import Batches
+from dwindle.study.training.loop import Run
+from dwindle.study.training.tasks import advance
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 SMALL = {"train_size": 250, "batch_size": 32, "width": 4, "epochs": 2, "augment": "crop-flip", "precision": "float32"}
@@ -58,3 +58,10 @@ def test_both_commands_learn_on_the_gpu(ask, study_file):
     assert ask("study", study)["trained"] == 3
     rows = csv.DictReader(Path("runs/tiny/results.csv").read_text().splitlines())
     assert min(float(row["train_loss"]) for row in rows) < 0.7
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_without_triton_steps_are_launched_one_by_one(ask, monkeypatch, name):
+    monkeypatch.setenv("DWINDLE_KERNEL", "tensor")
+    assert ask("train", f"--optimizer={name}", "--epochs=4", "--lr=0.01", "--batch-size=48")["test_error"] < 0.2

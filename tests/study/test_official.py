@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 import torch
 
-from dwindle.study import official
-from dwindle.study.data import Selection, load
+from dwindle.study.data import official
+from dwindle.study.data.selection import Selection, load
 from dwindle.study.network import ConvNet
 from dwindle.study.settings import settle
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dwindle.study.plan import BUILT_IN, OWN_KEYS, read_study
+from dwindle.study.search.study_file import BUILT_IN, OWN_KEYS, read_study
 from dwindle.study.settings import OPTIONS
 
 ADAMW = "\n[optimizers.AdamW]\n"

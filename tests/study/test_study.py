@@ -23,10 +23,11 @@ import psutil
 import pytest
 
 from dwindle.cli import main
-from dwindle.study import pools, report
-from dwindle.study.records import RunFolder
-from dwindle.study.storage import exclusive
-from dwindle.study.training import Run
+from dwindle.study.report import page as report
+from dwindle.study.runs import workers as pools
+from dwindle.study.runs.files import exclusive
+from dwindle.study.runs.records import RunFolder
+from dwindle.study.training.loop import Run
 
 STUDY = ["study", "tiny.toml", "--workers=1"]
 LONG = "epochs = 20\neval_every = 20\nbatch_size = 18\n[optimizers.AdamWR]\nlr = [0.01, 0.02, 0.03]"
@@ -208,8 +209,8 @@ def test_killing_a_worker_and_then_the_study_loses_no_saved_step(ask, study_file
     (scratch := tmp_path / "scratch").mkdir()
     command = "-m", "dwindle", "study", "tiny.toml", "--workers=2", "--save-every=0"
     with started(*command, env=os.environ | {"TMPDIR": str(scratch)}) as study:
-        wait_for(checkpoints, study)
-        first = [child for child in study.children() if "dwindle.study.worker" in child.cmdline()]
+        wait_for(lambda: len(checkpoints()) > 1, study)
+        first = [child for child in study.children() if "LokyProcess" in " ".join(child.cmdline())]
         others = set(study.children())
         assert len(first) == 2
         first[0].kill()
@@ -274,7 +275,7 @@ def cluster(tmp_path):
     with HTTPServer(("127.0.0.1", 0), Silent) as sink, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
         environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | {
             "HOME": str(home),
-            "PYTHONPATH": str(home),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")])),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it finds its address by a route to a public DNS server.
             "RAY_worker_niceness": "0",  # Or its workers starve beside other tests.
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -14,13 +14,13 @@ from torch.nn import functional as F
 
 import dwindle
 from dwindle.cli import main
-from dwindle.study.batches import Batches
-from dwindle.study.data import Selection, load
+from dwindle.study.data.selection import Selection, load
 from dwindle.study.network import ShakeShake
-from dwindle.study.recipe import recipe
-from dwindle.study.records import RunFolder
+from dwindle.study.runs.records import RunFolder
 from dwindle.study.settings import DECAYS, OPTIMIZERS, settle
-from dwindle.study.training import Run
+from dwindle.study.training.batches import Batches
+from dwindle.study.training.loop import Run
+from dwindle.study.training.recipe import recipe
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from dwindle.cli import Answer
 from dwindle.cli.train import add_save_every
 from dwindle.study import require_extra
-from dwindle.study.plan import BUILT_IN, read_study
+from dwindle.study.search.study_file import BUILT_IN, read_study
 
 if TYPE_CHECKING:
-    from dwindle.study.pools import Pool
+    from dwindle.study.runs.workers import Pool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,14 +38,14 @@ def run(args: argparse.Namespace) -> Answer:
     if args.ray:
         require_extra("ray")
     require_extra("study")
-    from dwindle.study.grid import Grid
-    from dwindle.study.pools import local_pool
-    from dwindle.study.storage import exclusive
+    from dwindle.study.runs.files import exclusive
+    from dwindle.study.runs.workers import local_pool
+    from dwindle.study.search.grid import Grid
 
     def open_pool(runs: int) -> "Pool":
         if not args.ray:
             return local_pool(args.workers, runs)
-        from dwindle.study.cluster import Cluster
+        from dwindle.study.runs.cluster import Cluster
 
         return Cluster(args.ray, args.workers)
 
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> Answer:
         except KeyboardInterrupt:
             print(f"Stopped. The same command goes on from what is saved in {out}.")
             raise
-        from dwindle.study.report import write_report
+        from dwindle.study.report.page import write_report
 
         value, text = write_report(study, grid.findings(), out)
     return Answer({"runs": len(grid.runs()), "trained": trained} | value, text)

@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> Answer | None:
     except BadSetting as error:
         raise ValueError(f"{flag(error.name)} {error.problem}") from None
     require_extra("study")
-    from dwindle.study.recipe import recipe
-    from dwindle.study.single import train
+    from dwindle.study.training.recipe import recipe
+    from dwindle.study.training.single import train
 
     if (outcome := train(settings, args.out, args.save_every)) is None:
         return None

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 
 def require_extra(extra: str) -> None:
-    modules = {"study": ("matplotlib", "PIL", "sklearn", "tqdm"), "ray": ("ray",)}[extra]
+    modules = {"study": ("loky", "matplotlib", "PIL", "sklearn", "tqdm"), "ray": ("ray",)}[extra]
     if missing := [name for name in modules if find_spec(name) is None]:
         raise ImportError(
             f"this needs the {extra} extra ({', '.join(missing)} not found): "

@@ -85,7 +85,13 @@ class Shake(torch.autograd.Function):
     """Mixes two tensors with one coefficient for each image, and their gradients with another."""
 
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, forward_mix: Tensor, backward_mix: Tensor) -> Tensor:
+    def forward(
+        ctx: torch.autograd.function.FunctionCtx,
+        first: Tensor,
+        second: Tensor,
+        forward_mix: Tensor,
+        backward_mix: Tensor,
+    ) -> Tensor:
         ctx.save_for_backward(backward_mix)
         return torch.lerp(first, second, forward_mix.to(first.dtype))
 

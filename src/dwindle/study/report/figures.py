@@ -7,10 +7,14 @@ from typing import Any, NamedTuple
 import matplotlib as mpl
 import numpy as np
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.typing import ColorType
 
-from dwindle.study.analysis import Budget, Finding, budgets, ranked, successes
+from dwindle.study.report.analysis import Budget, budgets, successes
+from dwindle.study.search.findings import Finding, ranked
 
 UNIT_NAMES = {
     None: "default decay",
@@ -71,7 +75,7 @@ def heatmaps(findings: list[Finding]) -> Figure:
     return figure
 
 
-def _heatmap(axes: Any, finding: Finding, scale: Normalize) -> Any:
+def _heatmap(axes: Axes, finding: Finding, scale: Normalize) -> AxesImage:
     rates, amounts = finding.rates, finding.amounts
     errors = np.full((len(rates), len(amounts)), np.nan)
     order = {cell.settings: place for place, cell in enumerate(ranked(finding.cells))}
@@ -150,9 +154,9 @@ def decay_over_budgets(groups: list[list[Budget]]) -> Figure:
     return _finished(figure, logarithmic="xy")
 
 
-def _chart(columns: int) -> tuple[Figure, Any]:
+def _chart(columns: int) -> tuple[Figure, list[Axes]]:
     figure = Figure((10, 4.6), layout="constrained")
-    return figure, figure.subplots(1, columns, squeeze=False)[0]
+    return figure, list(figure.subplots(1, columns, squeeze=False)[0])
 
 
 def _finished(figure: Figure, logarithmic: str) -> Figure:
@@ -179,7 +183,7 @@ def _style(index: int, finding: Finding) -> dict[str, Any]:
     return {"color": _colour(index), "label": " " + _plain(finding.panel.title)}  # A leading "_" would hide a label.
 
 
-def _colour(index: int) -> Any:
+def _colour(index: int) -> ColorType:
     return mpl.colormaps["tab20"](2 * index % 20 + index // 10 % 2)
 
 

@@ -4,18 +4,19 @@ import hashlib
 import io
 import json
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from dwindle.study.data import Selection
+from dwindle.study.data.selection import Selection
+from dwindle.study.runs.files import write
 from dwindle.study.settings import Settings
-from dwindle.study.storage import write
 
-# Of records, checkpoints and the results table. It is part of each run's key, so raise it too when the
-# same settings would train differently.
-VERSION = 1
+VERSION = 1  # Of records and checkpoints.
+
+type Checkpoint = dict[str, Any]  # As `Run.checkpoint` makes it.
 
 
 class Evaluation(NamedTuple):
@@ -26,11 +27,11 @@ class Evaluation(NamedTuple):
     seconds: float  # Of training, on the clock: runs that share a GPU each count all of it.
     cycle_ended: bool
     diverged: bool
-    train_loss: Any
-    validation_error: Any
-    validation_loss: Any
-    test_error: Any
-    test_loss: Any
+    train_loss: float | None
+    validation_error: float | None
+    validation_loss: float | None
+    test_error: float | None
+    test_loss: float | None
 
 
 class Record(NamedTuple):
@@ -63,14 +64,12 @@ class Record(NamedTuple):
     def from_dict(cls, content: dict[str, Any]) -> "Record":
         if content["version"] != VERSION:
             raise ValueError(f"its format is version {content['version']}, and this dwindle reads {VERSION}")
-        parts: dict[str, Any] = {
-            "settings": Settings(**content["settings"]),
-            "history": [Evaluation(**row) for row in content["history"]],
-        }
-        return cls(**{name: content[name] for name in cls._fields} | parts)
+        settings = Settings(**content["settings"])
+        history = [Evaluation(**row) for row in content["history"]]
+        return cls(*(content[name] for name in cls._fields))._replace(settings=settings, history=history)
 
 
-def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
+def identity(settings: Settings, fingerprint: str) -> dict[str, object]:
     """All that decides a run's result. The fingerprint stands for every setting that selects the images."""
     return {name: value for name, value in vars(settings).items() if name not in Selection._fields} | {
         "images": fingerprint
@@ -78,17 +77,18 @@ def identity(settings: Settings, fingerprint: str) -> dict[str, Any]:
 
 
 def run_key(settings: Settings, fingerprint: str) -> str:
+    """The name of a run's folder."""
     content = json.dumps([VERSION, identity(settings, fingerprint)], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-def pack(content: dict[str, Any]) -> bytes:
+def pack(content: Mapping[str, object]) -> bytes:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     return buffer.getvalue()
 
 
-def unpack(content: bytes) -> dict[str, Any]:
+def unpack(content: bytes) -> Checkpoint:
     return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
@@ -106,7 +106,7 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             raise _unreadable(self.record_file, error) from error
 
-    def checkpoint(self) -> dict[str, Any] | None:
+    def checkpoint(self) -> Checkpoint | None:
         if not self.checkpoint_file.exists():
             return None
         try:

@@ -1,9 +1,7 @@
 """From settings to an optimizer. One call is both made and printed, so the report's line is what ran."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import torch
 
 import dwindle
 from dwindle.study.settings import Settings
@@ -15,9 +13,9 @@ class Call(NamedTuple):
     """A call of one of dwindle's public names."""
 
     name: str
-    keywords: dict[str, Any]
+    keywords: Mapping[str, object]
 
-    def make(self, *args: Any, **more: Any) -> Any:
+    def make(self, *args: object, **more: object) -> Any:
         keywords = {key: value.make() if isinstance(value, Call) else value for key, value in self.keywords.items()}
         return getattr(dwindle, self.name)(*args, **keywords, **more)
 
@@ -30,11 +28,13 @@ class Call(NamedTuple):
 
 def recipe(settings: Settings, epoch_steps: int) -> Call:
     steps = settings.epochs * epoch_steps
-    keywords: dict[str, Any] = {"lr": settings.lr}
+    keywords: dict[str, object] = {"lr": settings.lr}
     if settings.optimizer == "SGD":
         keywords["momentum"] = 0.9  # The paper's, which SGDW has by default.
     if settings.unit:
         keywords[settings.unit] = settings.amount
+    elif settings.optimizer.endswith("WR"):
+        keywords["normalized_decay"] = 0.025  # The paper's, at every rate. Stored runs were trained so.
     if mult := settings.cycle_mult:
         first = settings.first_cycle * epoch_steps if settings.first_cycle else steps // (1 + mult + mult**2)
         cycles = {"first_cycle": max(1, round(first)), "cycle_mult": mult}
@@ -48,9 +48,3 @@ def recipe(settings: Settings, epoch_steps: int) -> Call:
         if settings.unit == "normalized_decay":
             keywords["total_steps"] = steps
     return Call(settings.optimizer, keywords)
-
-
-def make_optimizer(
-    params: Iterable[torch.Tensor], settings: Settings, epoch_steps: int, capturable: bool = False
-) -> Any:
-    return recipe(settings, epoch_steps).make(params, capturable=capturable)

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from dwindle.study import folders, official
+from dwindle.study.data import folders, official
+from dwindle.study.data.source import Source, Split
 from dwindle.study.settings import NAMED_DATA, Settings
-from dwindle.study.source import Source, Split
 
 TEST_FRACTION = 0.2  # Held out where the data has no test split.
 

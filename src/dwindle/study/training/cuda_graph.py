@@ -5,6 +5,19 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+import dwindle
+
+
+def can_capture(device: torch.device) -> bool:
+    """A graph can hold only the Triton kernel's step. Without that kernel, the step count stays on the CPU."""
+    if device.type != "cuda":
+        return False
+    weight = torch.ones(1, device=device)
+    weight.grad = torch.ones_like(weight)
+    optimizer = dwindle.AdamW([weight], capturable=True)
+    optimizer.step()
+    return optimizer.state[weight]["step"].is_cuda
+
 
 class Replayer:
     """Calls one function, always the same, which returns nothing and never waits for the GPU."""

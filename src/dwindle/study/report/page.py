@@ -7,12 +7,12 @@ from typing import Any
 
 import jinja2
 
-from dwindle.study import analysis
-from dwindle.study.analysis import Finding
-from dwindle.study.figures import drawings
-from dwindle.study.plan import Study
-from dwindle.study.results import FIGURES
-from dwindle.study.storage import write
+from dwindle.study.report import analysis
+from dwindle.study.report.figures import drawings
+from dwindle.study.runs.files import write
+from dwindle.study.runs.store import FIGURES
+from dwindle.study.search.findings import Finding
+from dwindle.study.search.study_file import Study
 from dwindle.text import table
 
 
@@ -31,7 +31,7 @@ def write_report(study: Study, findings: list[Finding], out: Path) -> tuple[dict
     summary |= {"report": str(out / "report.html"), "table": str(out / "results.csv")}
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pages.filters |= {"number": _number, "error": _error}
-    page = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    page = pages.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     scales = dict.fromkeys(map(_scale, findings))
     write(
         out / "report.html",

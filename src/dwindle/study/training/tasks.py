@@ -5,15 +5,16 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from dwindle.study.batches import Batches
-from dwindle.study.data import Data
-from dwindle.study.records import Record, pack, unpack
+from dwindle.study.data.selection import Data
+from dwindle.study.devices import devices, use
+from dwindle.study.runs.records import Record, pack, unpack
 from dwindle.study.settings import Settings
-from dwindle.study.training import Run, devices, use
+from dwindle.study.training.batches import Batches
+from dwindle.study.training.loop import Run
 
 MOST_LANES = 8
 
@@ -96,7 +97,7 @@ def measure(data: Data, settings: Settings, abreast: int) -> Pace:
     return Pace(seconds[0], seconds[1] / count / abreast, seconds[2] / count)
 
 
-def _in_lanes(device: torch.device, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+def _in_lanes[T, R](device: torch.device, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """A `map` that on CUDA does the work of each item on a stream of its own, so that they overlap."""
     results = []
     for lane, item in enumerate(items):

@@ -9,18 +9,18 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import distributed as dist
 
-from dwindle.study.batches import Batches
-from dwindle.study.data import Selection, load
-from dwindle.study.progress import progress_bar
-from dwindle.study.records import VERSION, Record, RunFolder, identity, pack, run_key
+from dwindle.study.data.selection import Selection, load
+from dwindle.study.devices import devices, use
+from dwindle.study.runs.files import exclusive, write
+from dwindle.study.runs.progress import progress_bar
+from dwindle.study.runs.records import Record, RunFolder, identity, pack, run_key
 from dwindle.study.settings import Settings, flag
-from dwindle.study.storage import exclusive, write
-from dwindle.study.training import Run, devices, use
+from dwindle.study.training.batches import Batches
+from dwindle.study.training.loop import Run
 
 
 def train(settings: Settings, out: Path | None = None, save_every: float | None = None) -> tuple[Record, Path] | None:
@@ -28,18 +28,18 @@ def train(settings: Settings, out: Path | None = None, save_every: float | None 
     data = load(Selection.of(settings))
     folder = RunFolder(out or Path("runs", f"{settings.optimizer.lower()}-{run_key(settings, data.fingerprint)[:8]}"))
     with _processes() as (device, first), exclusive(folder.path) if first else contextlib.nullcontext():
-        saved: list[Any] = [folder.record(), folder.checkpoint()] if first else [None, None]
+        saved = [(folder.record(), folder.checkpoint()) if first else (None, None)]
         if dist.is_initialized():  # Other machines need not see the folder.
             dist.broadcast_object_list(saved)
-        record, checkpoint = saved
-        if record or checkpoint:
-            _require_same(record or Record.from_dict(checkpoint["record"]), settings, data.fingerprint, folder.path)
+        record, checkpoint = saved[0]
+        if found := record or (checkpoint and Record.from_dict(checkpoint["record"])):
+            _require_same(found, settings, data.fingerprint, folder.path)
         elif first and (folder.path / "weights.pt").exists() and not (folder.path / "inputs.json").exists():
             raise ValueError(f"{folder.path} holds a weights.pt from elsewhere: give another --out")
         if not record:
             run = Run(settings, Batches(data, device), checkpoint)
             if first:  # What someone who loads the weights needs to know.
-                inputs = {"version": VERSION, "classes": data.classes, "mean": data.mean, "std": data.std}
+                inputs = {"version": 1, "classes": data.classes, "mean": data.mean, "std": data.std}
                 write(folder.path / "inputs.json", json.dumps(inputs).encode())
             _train(run, folder if first else None, run.save_every if save_every is None else save_every)
             record = run.record()
@@ -81,7 +81,9 @@ def _require_same(saved: Record, settings: Settings, fingerprint: str, path: Pat
         if value != new[name]
     ]
     if changes:
-        raise ValueError(f"{path} holds a run with {', '.join(changes)}: give another --out, or delete that folder")
+        raise ValueError(
+            f"{path} holds a run with {', '.join(changes)}: go on with those settings, or give another --out"
+        )
 
 
 @contextlib.contextmanager

@@ -1,23 +1,25 @@
 """Where a study's tasks run on one machine. `cluster` has the same pool for Ray."""
 
-import contextlib
 import os
-import pickle
 import queue
-import subprocess
-import sys
+import shutil
+import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import joblib
+import loky
 import torch
+from loky.backend.context import LokyContext
+from loky.process_executor import TerminatedWorkerError
 
-from dwindle.study.data import Data
-from dwindle.study.training import devices
+from dwindle.study.data.selection import Data
+from dwindle.study.devices import devices, only_gpu
 
 ATTEMPTS = 4  # A task whose worker dies is given to a new one.
 
@@ -28,7 +30,7 @@ class Pool(Protocol):
     def size(self) -> int:
         """How many tasks can run at once."""
 
-    def submit(self, task: Callable[..., Any], data: Data, *args: Any) -> Future[Any]:
+    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
         """Starts `task(data, *args)`."""
 
     def close(self) -> None:
@@ -45,9 +47,9 @@ def local_pool(workers: int | None, runs: int) -> Pool:
     threads = max(1, cores // count)
     if count == 1:
         return ThisProcess(threads, cuda)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(gpus))))).split(",")
-    shared = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
-    return Processes([shared | {"CUDA_VISIBLE_DEVICES": visible[i % len(gpus)]} for i in range(count)], cuda)
+    shared = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+    shared["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e15"  # Or a worker that loads its images is replaced.
+    return Processes([shared | (only_gpu(i % len(gpus)) if cuda else {}) for i in range(count)], cuda)
 
 
 class ThisProcess:
@@ -58,8 +60,8 @@ class ThisProcess:
     def size(self) -> int:
         return 1
 
-    def submit(self, task: Callable[..., Any], data: Data, *args: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
+        future: Future[R] = Future()
         future.set_result(task(data, *args))
         return future
 
@@ -68,67 +70,57 @@ class ThisProcess:
 
 
 class Processes:
-    """Each worker has its own pipe. ProcessPoolExecutor's share one, and can hang when one is killed."""
+    """An executor for each worker, so that each has its own GPU and one's death stops no other."""
 
     def __init__(self, environments: list[dict[str, str]], cuda: bool) -> None:
         self.environments, self.cuda = environments, cuda
         self.folder = tempfile.TemporaryDirectory(prefix="dwindle-")
-        self.workers = [self._start(index) for index in range(self.size())]
+        self.executors = list(map(self._start, environments))
         self.idle: queue.SimpleQueue[int] = queue.SimpleQueue()
         for index in range(self.size()):
             self.idle.put(index)
         self.threads = ThreadPoolExecutor(self.size())
-        self.lock, self.closed = threading.Lock(), False
 
     def size(self) -> int:
         return len(self.environments)
 
-    def submit(self, task: Callable[..., Any], data: Data, *args: Any) -> Future[Any]:
+    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
         data_file = Path(self.folder.name, data.fingerprint)
         if not data_file.exists():  # Every worker maps this one copy.
             joblib.dump(data, data_file)
-        return self.threads.submit(self._ask, pickle.dumps((task, data_file, args)))
+        return self.threads.submit(self._ask, lambda: task(joblib.load(data_file, mmap_mode="r"), *args))
 
     def close(self) -> None:
-        with self.lock:
-            self.closed = True
-            for worker in self.workers:
-                worker.kill()
+        for executor in self.executors:
+            executor.shutdown(kill_workers=True)
         self.threads.shutdown(cancel_futures=True)
-        for worker in self.workers:
-            _end(worker)
         self.folder.cleanup()
 
-    def _start(self, index: int) -> Any:
-        command = [sys.executable, "-P", "-m", "dwindle.study.worker", self.folder.name]
-        pipe = subprocess.PIPE
-        # In a process group of its own, a worker leaves Ctrl-C to the study.
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self.environments[index], process_group=0)
+    def _start(self, environment: dict[str, str]) -> loky.ProcessPoolExecutor:
+        parent = os.getpid(), self.folder.name
+        return loky.ProcessPoolExecutor(1, context=LokyContext(), initializer=_follow, initargs=parent, env=environment)
 
-    def _ask(self, request: bytes) -> Any:
+    def _ask[R](self, work: Callable[[], R]) -> R:
         index = self.idle.get()
         try:
             for _ in range(ATTEMPTS):
-                worker = self.workers[index]
                 try:
-                    pickle.dump(request, worker.stdin)
-                    worker.stdin.flush()
-                    answer = pickle.load(worker.stdout)
-                except (OSError, EOFError, pickle.UnpicklingError):
-                    with self.lock:
-                        if self.closed:
-                            raise
-                        _end(worker)
-                        self.workers[index] = self._start(index)
-                    continue
-                if isinstance(answer, Exception):
-                    raise answer
-                return answer
+                    return self.executors[index].submit(work).result()
+                except TerminatedWorkerError:
+                    self.executors[index] = self._start(self.environments[index])
             raise OSError(f"a worker died {ATTEMPTS} times in one run. If memory ran out, give fewer --workers")
         finally:
             self.idle.put(index)
 
 
-def _end(worker: Any) -> None:
-    with contextlib.suppress(OSError), worker:  # Closes the pipes, where a request may be stuck, and waits.
-        worker.kill()
+def _follow(parent: int, folder: str) -> None:
+    """A worker leaves Ctrl-C to its parent, and ends if that is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +12,17 @@ from torch import distributed as dist
 from torch.nn import functional as F
 
 from dwindle.ops import NUMBERS
-from dwindle.study.batches import Batches
+from dwindle.study.devices import has_bfloat16
 from dwindle.study.network import ConvNet, Network, ShakeShake
-from dwindle.study.recipe import make_optimizer
-from dwindle.study.records import Evaluation, Record
-from dwindle.study.replay import Replayer
+from dwindle.study.runs.records import Checkpoint, Evaluation, Record
 from dwindle.study.settings import Settings
+from dwindle.study.training.batches import Batches
+from dwindle.study.training.cuda_graph import Replayer, can_capture
+from dwindle.study.training.recipe import recipe
 
 
 class Run:
-    def __init__(self, settings: Settings, batches: Batches, checkpoint: dict[str, Any] | None = None) -> None:
+    def __init__(self, settings: Settings, batches: Batches, checkpoint: Checkpoint | None = None) -> None:
         self.settings, self.batches, self.device = settings, batches, batches.device
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.epoch_steps = batches.data.epoch_steps(settings)
@@ -34,8 +34,10 @@ class Run:
         torch.manual_seed(settings.seed)
         self.model = make_network(settings, len(batches.data.classes))
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.replayer = Replayer() if self.device.type == "cuda" and self.ranks == 1 else None
-        self.optimizer = make_optimizer(self.model.parameters(), settings, self.epoch_steps, bool(self.replayer))
+        self.replayer = Replayer() if self.ranks == 1 and can_capture(self.device) else None
+        self.optimizer = recipe(settings, self.epoch_steps).make(
+            self.model.parameters(), capturable=bool(self.replayer)
+        )
         self.step, self.seconds = 0, 0.0
         self.history: list[Evaluation] = []
         self.kept: dict[str, Tensor] | None = None  # The weights at the end of the last full cycle.
@@ -121,7 +123,7 @@ class Run:
         precision = "bfloat16" if self.bfloat16 else "float32"
         return Record(self.settings, data.name, data.fingerprint, data.top, self.epoch_steps, precision, self.history)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> Checkpoint:
         return {
             "record": self.record().as_dict(),
             "step": self.step,
@@ -137,7 +139,7 @@ class Run:
         """Seconds between checkpoints, such that even a large network spends little of its time on them."""
         return 5 + sum(parameter.numel() for parameter in self.model.parameters()) / 200_000
 
-    def _restore(self, checkpoint: dict[str, Any]) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
         self.history = Record.from_dict(checkpoint["record"]).history
         self.step, self.seconds, self.kept = checkpoint["step"], checkpoint["seconds"], checkpoint["kept"]
         self.epoch_loss.copy_(checkpoint["epoch_loss"])
@@ -168,31 +170,9 @@ class Run:
         on_cpu = self.device.type == "cpu"
         (torch.default_generator if on_cpu else torch.get_device_module(self.device)).manual_seed(seed)
 
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+    def _precision(self) -> contextlib.AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16) if self.bfloat16 else contextlib.nullcontext()
 
 
 def make_network(settings: Settings, classes: int) -> Network:
     return ShakeShake(settings.depth, settings.width, classes) if settings.depth else ConvNet(settings.width, classes)
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies in bfloat16. Where that is emulated, it is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-def devices() -> list[torch.device]:
-    """Every accelerator of this machine, or else its CPU."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return [torch.device("cpu")]
-    return [torch.device(accelerator.type, index) for index in range(torch.accelerator.device_count())]
-
-
-def use(device: torch.device) -> torch.device:
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device)
-        torch.backends.cudnn.benchmark = True
-    return device

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from dwindle.study.source import Source, Split
+from dwindle.study.data.source import Source, Split
 
 # Pillow knows more, but reads some of them, such as EPS, by running the file.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")

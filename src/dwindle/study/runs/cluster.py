@@ -5,13 +5,12 @@ import os
 import socket
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 
-from dwindle.study.data import Data
-from dwindle.study.pools import ATTEMPTS
+from dwindle.study.data.selection import Data
+from dwindle.study.runs.workers import ATTEMPTS
 
 
 class Cluster:
@@ -29,18 +28,18 @@ class Cluster:
         self.resource = "GPU" if self.cuda else "CPU"
         # Without max_calls=0, Ray would restart a GPU's worker after each task, and its images would be lost.
         self.remote = ray.remote(num_gpus=int(self.cuda), max_retries=ATTEMPTS - 1, max_calls=0)(_call)
-        self.shared: dict[str, Any] = {}
+        self.shared: dict[str, object] = {}
 
     def size(self) -> int:
         """Asked again and again, since nodes come and go."""
         return self.workers or max(1, int(ray.cluster_resources().get(self.resource, 0)))
 
-    def submit(self, task: Callable[..., Any], data: Data, *args: Any) -> Future[Any]:
+    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
         if data.fingerprint not in self.shared:
             self.shared[data.fingerprint] = ray.put(data)
-        answer: Future[Any] = Future()
+        answer: Future[R] = Future()
 
-        def settle(future: Future[Any]) -> None:
+        def settle(future: Future[R]) -> None:
             if error := future.exception():
                 advice = "Every node needs this version of dwindle[ray]. The same command goes on from here"
                 answer.set_exception(OSError(f"a task failed on the Ray cluster. {advice}.\n{error}"))
@@ -54,7 +53,7 @@ class Cluster:
         ray.shutdown()
 
 
-def _call(task: Callable[..., Any], *args: Any) -> Any:
+def _call[R](task: Callable[..., R], *args: object) -> R:
     return task(*args)
 
 

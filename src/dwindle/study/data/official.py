@@ -18,8 +18,8 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
-from dwindle.study.pickles import read_pickle
-from dwindle.study.source import Source, Split
+from dwindle.study.data.pickles import read_pickle
+from dwindle.study.data.source import Source, Split
 
 CIFAR_URL = "https://www.cs.toronto.edu/~kriz/"
 CIFAR_MD5 = {

@@ -13,17 +13,17 @@ from typing import NamedTuple
 import torch
 from tqdm import tqdm
 
-from dwindle.study.analysis import Cell, Finding, best_cell
-from dwindle.study.data import Data, Selection, load
-from dwindle.study.plan import Panel, Study
-from dwindle.study.pools import Pool
-from dwindle.study.progress import progress_bar
-from dwindle.study.recipe import make_optimizer
-from dwindle.study.records import pack, run_key
-from dwindle.study.results import Results
+from dwindle.study.data.selection import Data, Selection, load
+from dwindle.study.runs.files import write
+from dwindle.study.runs.progress import progress_bar
+from dwindle.study.runs.records import pack, run_key
+from dwindle.study.runs.store import Results
+from dwindle.study.runs.workers import Pool
+from dwindle.study.search.findings import Cell, Finding, best_cell
+from dwindle.study.search.study_file import Panel, Study
 from dwindle.study.settings import Settings
-from dwindle.study.storage import write
-from dwindle.study.tasks import Pace, Progress, advance, lanes, measure
+from dwindle.study.training.recipe import recipe
+from dwindle.study.training.tasks import Pace, Progress, advance, lanes, measure
 
 
 class Estimate(NamedTuple):
@@ -176,7 +176,7 @@ class Grid:
         weights = [torch.zeros(1, requires_grad=True)]
         for cell in panel.cells:
             try:
-                make_optimizer(weights, cell, data.epoch_steps(cell))
+                recipe(cell, data.epoch_steps(cell)).make(weights)
             except ValueError as error:
                 raise ValueError(f"[optimizers.{panel.label}] of {self.study.name}: {error}") from None
 

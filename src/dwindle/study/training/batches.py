@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dwindle.study.data import Data
+from dwindle.study.data.selection import Data
 from dwindle.study.settings import Settings
 
 

@@ -4,9 +4,9 @@ import csv
 import io
 from pathlib import Path
 
-from dwindle.study.records import VERSION, Evaluation, Record, RunFolder
+from dwindle.study.runs.files import write
+from dwindle.study.runs.records import Evaluation, Record, RunFolder
 from dwindle.study.settings import OPTIONS
-from dwindle.study.storage import write
 
 FIGURES = ("heatmaps", "curves", "generalization", "restarts", "budgets")
 COLUMNS = ("version", "run", *OPTIONS, "images", "top", "ran_in", "result", *Evaluation._fields)
@@ -24,8 +24,8 @@ class Results:
                     raise ValueError(f"{out} holds a {name} from elsewhere: give another --out")
 
     def read_new(self) -> None:
-        for path in self.out.glob("runs/*"):
-            if path.name not in self.records and (record := RunFolder(path).record()):
+        for folder in map(RunFolder, self.out.glob("runs/*")):
+            if folder.path.name not in self.records and (record := folder.record()):
                 self.records[record.key] = record
 
     def folder(self, key: str) -> RunFolder:
@@ -42,7 +42,7 @@ class Results:
         table.writeheader()
         for key, record in sorted(self.records.items()):
             name = record.data_name
-            run = vars(record.settings) | {"version": VERSION, "run": key, "images": record.fingerprint}
+            run = vars(record.settings) | {"version": 1, "run": key, "images": record.fingerprint}
             # A spreadsheet would run a folder's name that begins like a formula.
             run |= {
                 "data": f"'{name}" if name[:1] in "=+-@\t\r" else name,

@@ -1,0 +1,1 @@
+"""Images: from files to three splits of pixels."""

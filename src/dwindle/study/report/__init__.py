@@ -1,0 +1,1 @@
+"""From finished runs to numbers, figures and a page."""

@@ -1,0 +1,1 @@
+"""Where runs are stored, and the workers that do them."""

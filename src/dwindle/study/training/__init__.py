@@ -1,0 +1,1 @@
+"""One training of the paper's network."""
