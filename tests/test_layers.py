@@ -23,7 +23,7 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "optim": PLAIN | TORCH | {"kernels", "torch_compat", "numpy"},
     "optax": PLAIN | JAX | {"numpy"},
     "tools": PLAIN | TORCH | JAX | {"dwindle", "torch_compat", "kernels", "optim", "numpy"},
-    "study": PLAIN | TORCH | {"dwindle", "optim", "numpy"},
+    "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
     "__init__": PLAIN | {"optim", "optax", "tools"},
     "__main__": {"cli"},

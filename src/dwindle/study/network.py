@@ -37,7 +37,7 @@ class ShakeShake(Network):
                 outputs = width * 2**stage
                 layers.append(Block(inputs, outputs, stride=2 if stage and not index else 1))
                 inputs = outputs
-        super().__init__(*layers, nn.ReLU(), Average(), nn.Flatten(), nn.Linear(inputs, classes))
+        super().__init__(*layers, nn.ReLU(), Average(), nn.Flatten(), _classifier(inputs, classes))
 
 
 class Block(nn.Module):
@@ -85,7 +85,13 @@ class Shake(torch.autograd.Function):
     """Mixes two tensors with one coefficient for each image, and their gradients with another."""
 
     @staticmethod
-    def forward(ctx: Any, first: Tensor, second: Tensor, forward_mix: Tensor, backward_mix: Tensor) -> Tensor:
+    def forward(
+        ctx: torch.autograd.function.FunctionCtx,
+        first: Tensor,
+        second: Tensor,
+        forward_mix: Tensor,
+        backward_mix: Tensor,
+    ) -> Tensor:
         ctx.save_for_backward(backward_mix)
         return torch.lerp(first, second, forward_mix.to(first.dtype))
 
@@ -111,6 +117,12 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
     return layer
 
 
+def _classifier(inputs: int, classes: int) -> nn.Linear:
+    layer = nn.Linear(inputs, classes)
+    nn.init.zeros_(layer.bias)  # As in the authors' code.
+    return layer
+
+
 class ConvNet(Network):
     """Four convolutions with BatchNorm. It is not the paper's, but a grid of it fits on a laptop."""
 
@@ -120,4 +132,4 @@ class ConvNet(Network):
         for outputs, stride in (width, 1), (2 * width, 2), (2 * width, 1), (4 * width, 2):
             layers += _convolution(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
             inputs = outputs
-        super().__init__(*layers, Average(), nn.Flatten(), nn.Linear(inputs, classes))
+        super().__init__(*layers, Average(), nn.Flatten(), _classifier(inputs, classes))
