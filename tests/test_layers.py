@@ -20,12 +20,13 @@ DOCUMENTED = ("_asdict", "_exit", "_fields", "_make", "_replace")
 ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "torch_compat": TORCH,
     "kernels": PLAIN | TORCH | COMPILERS | {"torch_compat", "numpy"},
-    "optim": PLAIN | TORCH | {"kernels", "torch_compat", "numpy"},
+    "embedding": PLAIN | TORCH | {"kernels", "torch_compat", "numpy"},
+    "optim": PLAIN | TORCH | {"embedding", "kernels", "torch_compat", "numpy"},
     "optax": PLAIN | JAX | {"numpy"},
     "tools": PLAIN | TORCH | JAX | {"dwindle", "torch_compat", "kernels", "optim", "numpy"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
-    "__init__": PLAIN | {"optim", "optax", "tools"},
+    "__init__": PLAIN | {"embedding", "optim", "optax", "tools"},
     "__main__": {"cli"},
 }
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dwindle.conversion import convert as convert
+    from dwindle.embedding.layers import Embedding as Embedding
+    from dwindle.embedding.layers import EmbeddingBag as EmbeddingBag
     from dwindle.optim.adam import Adam as Adam
     from dwindle.optim.adam import AdamW as AdamW
     from dwindle.optim.adam import AdamWR as AdamWR
@@ -28,6 +30,7 @@ _PUBLIC = {
     "optim.adam": ("Adam", "AdamW", "AdamWR"),
     "optim.sgd": ("SGD", "SGDW", "SGDWR"),
     "optim.family": ("Adagrad", "NAdam", "RAdam", "RMSprop"),
+    "embedding.layers": ("Embedding", "EmbeddingBag"),
     "optim.export": ("full_weights", "to_torch"),
     "schedules": ("cosine", "restarts", "step_drop"),
     "conversion": ("convert",),

@@ -142,6 +142,35 @@ def for_each(method: str, tensors: list[Tensor], other: Tensor) -> None:
         together(tensors, [other] * len(tensors) if method == "copy_" else other)
 
 
+# Tensor subclasses and sparse tensors
+
+
+def plain_tensors() -> contextlib.AbstractContextManager[object]:
+    """A block in which no subclass's `__torch_function__` is called."""
+    return _require(getattr(torch._C, "DisableTorchFunctionSubclass", None), "step a table by its rows")()
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """As `Parameter(tensor)` does for a subclass."""
+    tensor._is_param = True
+
+
+def count_aliases(tensor: Tensor) -> int | None:
+    """How many other tensors share its storage, or None if torch does not tell."""
+    try:
+        storages = tensor.untyped_storage(), (alone := torch.empty(1, device="cpu")).untyped_storage()
+        users, least = (torch._C._storage_Use_Count(storage._cdata) for storage in storages)
+    except AttributeError:
+        return None
+    del alone
+    return users - least
+
+
+def sparse_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values as they are. The public ones need it sorted and summed, which copies it."""
+    return _require(getattr(sparse, "_indices", None), "read a sparse gradient")(), sparse._values()
+
+
 # Sharding
 
 _local_field = attrgetter("_local_tensor")

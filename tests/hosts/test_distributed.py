@@ -176,7 +176,7 @@ def test_state_stays_beside_a_parameter_that_is_off_its_meshs_device():
     param = nn.Parameter(DTensor.from_local(torch.ones(3), mesh, [Shard(0)]))
     param.grad = DTensor.from_local(torch.ones(3), mesh, [Shard(0)])
     optimizer = dwindle.AdamW([param])
-    with mock.patch.object(mesh, "_device_type", "meta"):  # As when FSDP2 offloads from a GPU.
+    with mock.patch.object(mesh, "_device_type", "cuda"):  # As when FSDP2 offloads from a GPU.
         optimizer.step()
     assert_near(optimizer.state[param]["exp_avg"].to_local(), torch.full((3,), 0.1))
 

@@ -35,7 +35,8 @@ def refuse_misuse(config: Config, loss: Tensor, trained: list[Tensor]) -> None:
             raise RuntimeError("reentrant checkpointing can deliver a gradient in parts: pass use_reentrant=False")
         if kind == "MulBackward0" and _is_loss_scale(torch_compat.constant_factor(node)):
             raise RuntimeError(f"a GradScaler must see every gradient before the first parameter moves{INSTEAD}")
-    parts = list(map(distributed.local, trained))
+    with torch_compat.plain_tensors():  # This is no read of a table's values.
+        parts = list(map(distributed.local, trained))
     if overlapping(*(np.array([*map(measure, parts)], np.int64) for measure in (address_of, extent))).size:
         raise RuntimeError(f"two parameters share memory, so one would move while the other is still needed{INSTEAD}")
 

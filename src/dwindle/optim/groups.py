@@ -195,10 +195,10 @@ class Groups:
                 )
         return low, high
 
-    def restart(self, groups: list[Group]) -> list[Tensor]:
+    def restart(self, groups: list[Group]) -> tuple[list[Tensor], Reading]:
         """Take the groups as they stand for the start of a run, as after construction or a load."""
         self.reading = None
-        return self.read(groups)[0]
+        return self.read(groups)
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self.warned:

@@ -42,7 +42,9 @@ class Optimizer(torch.optim.Optimizer):
         if not self._groups.inherited:
             decay.refuse_unused(self.spec, self._groups.alpha(self.param_groups, 0), self.defaults)
         self._built, self._fresh = True, True
-        self._first_count = rounding.first_count(self, self._groups.restart(self.param_groups))
+        params, reading = self._groups.restart(self.param_groups)
+        self._first_count = rounding.first_count(self, params)
+        self._plan(reading)
 
     def _start(
         self, config: Config, keys: tuple[str, ...], alphas: list[float], mirrored: dict[int, Group], first_count: int
@@ -118,7 +120,7 @@ class Optimizer(torch.optim.Optimizer):
         return plan
 
     def _check_capture(self, bound: Bound) -> None:
-        if not bound.batch.queued:
+        if not bound.queued:
             raise RuntimeError("a CUDA graph can capture only the Triton kernel, which needs dense CUDA parameters")
         if self.config.schedule is not None and self._clock.tensor is None:
             raise RuntimeError("to capture a schedule in a CUDA graph, pass capturable=True and take a step first")
@@ -132,11 +134,11 @@ class Optimizer(torch.optim.Optimizer):
     def _stays_on_device(self, bound: Bound) -> bool:
         """A user's schedule is a Python function, which needs to know on the host whether the step counts."""
         schedule = self.config.schedule
-        return bound.batch.queued and bool(schedule is None or isinstance(schedule, Schedule) or self.config.capturable)
+        return bound.queued and bool(schedule is None or isinstance(schedule, Schedule) or self.config.capturable)
 
     def _read_clock(self, reading: Reading, bound: Bound, gate: Number | None) -> list[Action]:
         """Set this step's η, and return the actions that count the step."""
-        on_device = bound.batch.queued and (isinstance(gate, Tensor) or self.config.capturable)
+        on_device = bound.queued and (isinstance(gate, Tensor) or self.config.capturable)
         self._clock.read(self.param_groups, reading.settings, bound.batch.device if on_device else None)
         # Distributed Checkpoint takes such a step to make the state appear.
         if reading.settings.has_no_rate() and not is_capturing() and not (gate or bound.squares()):

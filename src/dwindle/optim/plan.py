@@ -15,8 +15,10 @@ from dwindle import torch_compat
 from dwindle.kernels import atomic, choice
 from dwindle.kernels.cuda.queued import is_capturing
 from dwindle.kernels.table import Action, Number, Settings
-from dwindle.optim import distributed, rounding
+from dwindle.ops import Value
+from dwindle.optim import by_rows, distributed, rounding
 from dwindle.optim.batch import Batch, Entry
+from dwindle.optim.by_rows import RowStep
 from dwindle.optim.groups import Member
 from dwindle.optim.state import REAL, State, StateSpec, is_ready, made_ready, spec_of
 from dwindle.optim.tensor_checks import check_param, check_state
@@ -45,15 +47,22 @@ class Bound:
     params: list[Tensor]
     tensors: list[Tensor]
     changes: Sequence[Action]
+    by_rows: Sequence[RowStep] = ()
+
+    @property
+    def queued(self) -> bool:
+        return self.batch.queued and not self.by_rows
 
     def squares(self) -> Number:
-        return self.batch.squares(self.tensors)
+        return sum((step.squares() for step in self.by_rows), self.batch.squares(self.tensors))
 
     def take(self, also: Sequence[Action]) -> None:
         """All of the step and of `also`, or nothing."""
         actions = [kernel.prepare(self.tensors) for kernel in self.batch.kernels]
+        if self.changes or self.by_rows or also:
+            actions = [*self.changes, *actions, *[step.prepare() for step in self.by_rows], *also]
         increment_version(self.params)  # Autograd cannot see a write through a pointer.
-        atomic.run([*self.changes, *actions, *also] if self.changes or also else actions, self.batch.native)
+        atomic.run(actions, self.batch.native and not self.by_rows)
 
 
 class Plan:
@@ -61,9 +70,42 @@ class Plan:
         self.members, self.settings, self.first_count = members, settings, first_count
         self.batches: dict[bytes, Batch] = {}
         self.known: dict[object, tuple[StateSpec, bool]] = {}  # Parameters that look alike share one check.
+        self.sparse: set[int] = set()  # The parameters that have had a gradient of some rows.
+        self._expect_rows(by_rows.claim([member.group["params"][member.position] for member in members], members))
+
+    def _expect_rows(self, members: list[Member]) -> None:
+        self.sparse |= {member.param_index - self.members[0].param_index for member in members}
 
     def bind(self, everyone: list[Tensor], state: States) -> Bound:
-        params, grads = everyone, [param.grad for param in everyone]
+        grads = [param.grad for param in everyone]
+        if not self.sparse:
+            return self._bind_dense(everyone, grads, state) or self.bind(everyone, state)
+        found = {i: by_rows.sparse_of(everyone[i], grads[i], self.members[i]) for i in sorted(self.sparse)}
+        with torch_compat.plain_tensors():
+            steps = [
+                self._row_step(everyone[i], sparse, self.members[i], state)
+                for i, sparse in found.items()
+                if sparse is not None
+            ]
+        bound = self._bind_dense(
+            everyone, [grad if found.get(i) is None else None for i, grad in enumerate(grads)], state
+        )
+        if bound is None:
+            return self.bind(everyone, state)
+        with torch_compat.plain_tensors():
+            changes = [change for step in steps for change in _changes(step.entry, state)]
+        params = bound.params + [step.entry.param for step in steps]
+        return Bound(bound.batch, params, bound.tensors, [*bound.changes, *changes], steps)
+
+    def _row_step(self, param: Tensor, sparse: Tensor, member: Member, state: States) -> RowStep:
+        old = state.get(param, NO_STATE)
+        by_rows.settle_unless_unchanged(param, old, member)
+        (entry,) = self._entries([param], [old], [member])
+        return RowStep(entry, sparse, self.settings, self.first_count)
+
+    def _bind_dense(self, everyone: list[Tensor], grads: list[Value], state: States) -> Bound | None:
+        """None if it has found more gradients of rows."""
+        params = everyone
         present = bytes([grad is not None for grad in grads])
         members = self.members
         if 0 in present:
@@ -75,8 +117,13 @@ class Plan:
         if batch and (tensors := batch.bind(params, states, grads)) is not None:
             return Bound(batch, params, tensors, ())
 
+        found = [m for p, g, m in zip(params, grads, members, strict=True) if by_rows.sparse_of(p, g, m) is not None]
+        if found:
+            self._expect_rows(found)
+            return None
         if is_capturing():  # Every replay would set the state to zero again.
             raise RuntimeError("take one step with these parameters before capturing step() in a CUDA graph")
+        self._expect_rows(by_rows.claim(params, members))
         entries = self._entries(params, states, members)
         with torch.inference_mode(False):
             batch = Batch(entries, grads, everyone, self.settings, self.first_count)
@@ -88,7 +135,8 @@ class Plan:
     def check(self, params: dict[int, Tensor], state: States) -> None:
         """Raise whatever would stop the step of these parameters, which need no gradient yet."""
         states = [state.get(param, NO_STATE) for param in params.values()]
-        self._checked(list(params.values()), states, [self.members[i] for i in params])
+        with torch_compat.plain_tensors():
+            self._checked(list(params.values()), states, [self.members[i] for i in params])
 
     def _checked(
         self, params: list[Tensor], states: list[State], members: list[Member]

@@ -181,7 +181,7 @@ def step_piece(typing: object, name: types.Literal, row: Type, grad: Type, start
         wide = "+avx512f" in context.codegen().magic_tuple()[2]
         lanes = Lanes(b, arithmetic, 32 if wide else 16, leaf)
         written = sorted(node.key for node in arithmetic.nodes if node.op is Leaf.ARRAY)
-        lanes.sweep(start, _stop(b, row, start), body)
+        lanes.sweep(start, _stop(b, row, start), body, 8)  # For the rows of narrow tables.
 
         done = b.gep(row, [I64(DONE)])
         finished = b.add(b.atomic_rmw("add", done, I64(1), "acq_rel"), I64(1))

@@ -83,14 +83,15 @@ class Lanes:
                 self.values[node] = self._operate(node) if node.args else self._load(node.key, start)
         return [self.values[node] for node in self.graph.arrays]
 
-    def sweep(self, start: ir.Value, stop: ir.Value, body: Callable[[ir.Value], None]) -> None:
-        """Call `body` with each start from `start` to `stop`, a vector at a time and then an element at a time."""
+    def sweep(self, start: ir.Value, stop: ir.Value, body: Callable[[ir.Value], None], *narrower: int) -> None:
+        """Call `body` with each start from `start` to `stop`, in whole vectors, `narrower` ones and single elements."""
         b = self.builder
-        tail = b.sub(stop, b.and_(b.sub(stop, start), I64(self.count - 1)))
-        for first, last in ((start, tail), (tail, stop)):
-            with cgutils.for_range_slice(b, first, last, I64(self.count)) as (i, _):
+        for count in (self.count, *narrower, 1):
+            self.count, self.paired = count, self.paired and count > 1
+            end = b.sub(stop, b.and_(b.sub(stop, start), I64(self.count - 1)))
+            with cgutils.for_range_slice(b, start, end, I64(self.count)) as (i, _):
                 body(i)
-            self.count, self.paired = 1, False
+            start = end
 
     def store(self, key: tuple[int, str], start: ir.Value, value: ir.Value) -> None:
         b, bits = self.builder, BITS[key[1]]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,9 @@ INTEGERS = {1: torch.int8, 2: torch.int16}
 
 class TorchOps(NumberOps):
     """The operations of `dwindle.ops` on tensors, and on the Python numbers that a schedule mixes with them."""
+
+    def sqrt(self, x: Value) -> Value:  # type: ignore[override]
+        return x**0.5
 
     def cos(self, x: Value) -> Value:
         return x.cos()
@@ -32,10 +36,10 @@ class TorchOps(NumberOps):
         return chosen.int() if chosen.dtype == torch.int64 else chosen
 
     def cast(self, x: Value, dtype: str) -> Value:
-        return x.to(getattr(torch, dtype))
+        return x.to(getattr(torch, dtype)) if isinstance(x, Tensor) else np.dtype(dtype).type(x).item()
 
     def bits(self, x: Tensor) -> Tensor:
-        return x.view(torch.int32)
+        return x.float().view(torch.int32)
 
     def from_bits(self, x: Tensor) -> Tensor:
         return x.view(torch.float32)

@@ -1,0 +1,52 @@
+"""torch's embedding layers, with a mark on their weight that tells a dwindle optimizer to step it by rows."""
+
+import torch
+from torch import Tensor, nn
+
+from dwindle.embedding.watched import MARK
+from dwindle.ops import Value
+
+
+class _Marking(nn.Module):
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        self._mark()
+
+    def __setstate__(self, state: dict[str, Value]) -> None:
+        super().__setstate__(state)
+        self._mark()  # A deep copy of a parameter has no attributes.
+
+    def _mark(self) -> None:
+        if not torch.compiler.is_compiling() and type(weight := getattr(self, "weight", None)) is nn.Parameter:
+            vars(weight)[MARK] = True
+
+
+class Embedding(_Marking, nn.Embedding):
+    """`torch.nn.Embedding`. Under a dwindle optimizer it trains as the dense layer does, at the cost of a batch's rows.
+
+    >>> import dwindle
+    >>> table = dwindle.Embedding(100_000, 16)
+    >>> optimizer = dwindle.AdamW(table.parameters(), decay=0.1)
+    >>> idle = table.weight[7].clone()
+    >>> table(torch.tensor([1, 2])).sum().backward()
+    >>> optimizer.step()
+    >>> torch.allclose(table.weight[7], 0.9 * idle)
+    True
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._mark()  # `to_empty` makes a new parameter without registering it.
+        return super().forward(input)
+
+
+class EmbeddingBag(_Marking, nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, which trains as `Embedding` does.
+
+    >>> bag = EmbeddingBag(100_000, 16, mode="sum")
+    >>> bag(torch.tensor([[1, 2, 3], [4, 5, 6]])).shape
+    torch.Size([2, 16])
+    """
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        self._mark()
+        return super().forward(input, offsets, per_sample_weights)
