@@ -71,7 +71,9 @@ def main():
         writer.writerow(["device", "threads", "rows", "width", "indices", *(f"{name} ms" for name in CONTENDERS)])
         for job in map(JOBS.__getitem__, args.jobs):
             ms = race(job, device, args.warm_up, args.rounds)
-            writer.writerow([hardware, torch.get_num_threads(), *job, *(f"{ms[n]:.3g}" if n in ms else "" for n in CONTENDERS)])
+            writer.writerow(
+                [hardware, torch.get_num_threads(), *job, *(f"{ms[n]:.3g}" if n in ms else "" for n in CONTENDERS)]
+            )
             print(job, ", ".join(f"{name} {t:.3g} ms ({t / ms['dwindle']:.2f}x)" for name, t in ms.items()), flush=True)
 
 

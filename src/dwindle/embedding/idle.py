@@ -116,9 +116,10 @@ class CatchUp(Rule):
         for slot, moment in zip(self.slots, old, strict=True):
             state[slot] = getattr(s, f"{slot}_factor") * moment
         if square is not None:
-            root, eps = op.sqrt(old[square]), op.maximum(s.tiny**0.5, s.eps)
-            for j, multiple in enumerate(MULTIPLES):
-                push = push + getattr(s, f"term{j}") / (root + multiple * eps)
+            root, eps = op.minimum(s.tiny**-0.5, op.sqrt(old[square])), op.maximum(2 * s.tiny**0.5, s.eps)
+            for j in range(0, TERMS, 2):  # Two fractions to a division, which is the slow part.
+                a, b = (root + multiple * eps for multiple in MULTIPLES[j : j + 2])
+                push = push + (getattr(s, f"term{j}") * b + getattr(s, f"term{j + 1}") * a) / (a * b)
         return 0.0 if momentum is None else old[momentum] * push
 
 

@@ -12,7 +12,8 @@ from dwindle.embedding import idle
 from dwindle.embedding.log import Log
 from dwindle.kernels import atomic, rows
 from dwindle.kernels.element import Variant
-from dwindle.kernels.table import Kernel
+from dwindle.kernels.table import Kernel, Rows
+from dwindle.ops import Value
 
 ROWS_TO_AN_ENTRY = 32  # So the log takes under 4 bytes a row, and settling when it is full costs 32 rows a step.
 SHORTEST_LOG = 16
@@ -34,7 +35,7 @@ class Debt:
     log: Log
     stamps: np.ndarray  # For each row, its entry in the log.
     noise_count: float = 0.0
-    terms: object = None  # What the optimizer must not change while it lasts.
+    terms: Value = None  # What the optimizer must not change while it lasts.
 
     @classmethod
     def of(cls, variant: Variant, kernel: type[Kernel], arrays: list[Tensor], param_index: int) -> "Debt":
@@ -69,7 +70,7 @@ class Ledger:
             few = debt.log.now - low < len(stamps)  # Then it is quicker for rows to share their entries' settings.
             entries, groups = (np.arange(low, debt.log.now), stamps - low) if few else (stamps, np.arange(len(stamps)))
             settings, scalars = debt.log.settings(entries), [debt.noise_count] * len(variant.scalars)
-            chosen = rows.Rows(indices, seeds(debt.param_index, ~indices), groups, None)
+            chosen = Rows(indices, seeds(debt.param_index, ~indices), groups, None)
             with atomic.uninterrupted():
                 rows.step(debt.kernel, variant, debt.arrays, chosen, scalars, settings)
                 debt.stamps[indices] = debt.log.now

@@ -11,6 +11,7 @@ from torch.nn import Parameter
 from torch.nn import functional as F
 
 from dwindle import torch_compat
+from dwindle.embedding import lookup
 from dwindle.embedding.gradient import METADATA, RowGradient, name_of, replaced
 from dwindle.embedding.ledger import Ledger
 from dwindle.ops import Value
@@ -59,8 +60,8 @@ class Watched(Tensor):
                 return function(*args, **kwargs)
             if name == "grad" and isinstance(args[0], cls):
                 return _shown(args[0], function(*args))
-            if lookup := _as_lookup(function, args, kwargs):
-                return _look_up(*lookup)
+            if parts := _as_lookup(function, args):
+                return _look_up(*parts, kwargs)
             replaced((args, kwargs), cls, lambda tensor: tensor.ledger.settle())
             if name == "data" and len(args) == 2 and isinstance(shown := _shown(args[0], args[0].grad), RowGradient):
                 shown.dense()  # A cast is about to change both.
@@ -105,50 +106,32 @@ def _set_grad(tensor: Tensor, grad: RowGradient) -> None:
             tensor.grad = grad.dense()
 
 
-type Lookup = tuple[Watched, Tensor, Callable[..., Tensor], dict[str, Value]]
-
-
-def _as_lookup(function: Value, args: Sequence[Value], kwargs: dict[str, Value]) -> Lookup | None:
-    """The table, the indices, the function of those two, and its other arguments."""
+def _as_lookup(function: Value, args: Sequence[Value]) -> tuple[Callable[..., Tensor], Watched, Tensor] | None:
+    """The function, the table and the indices."""
     if function in (F.embedding, F.embedding_bag):
         index, table = args
     elif function is Tensor.__getitem__:
-        (table, index), function = args, _indexed
+        table, index = args
     else:
         return None
     plain = type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and not index.is_nested
     if not (plain and isinstance(table, Watched) and table.dim() == 2 and index.device == table.device):
         return None
-    if function is _indexed:
-        index = torch.where(index < 0, index + len(table), index)
-    return table, index, function, kwargs
+    if function is not Tensor.__getitem__:
+        return function, table, index
+    return (F.embedding, table, torch.where(index < 0, index + len(table), index)) if index.dim() else None
 
 
-def _indexed(index: Tensor, table: Tensor) -> Tensor:
-    return table[index]
-
-
-def _look_up(table: Watched, index: Tensor, function: Callable[..., Tensor], options: dict[str, Value]) -> Tensor:
-    """Gather the rows that occur, and look up in those. So the table's gradient is sparse, whatever the options."""
+def _look_up(function: Callable[..., Tensor], table: Watched, index: Tensor, options: dict[str, Value]) -> Tensor:
     ledger = table.ledger
     learns = (
         MARK in vars(table) and table.requires_grad and torch.is_grad_enabled() and is_alone() and not ledger.hooked
     )
     if learns:
         ledger.looks_sparse = bool(options.get("sparse"))
-    if not ledger.debt and not (learns and rows_pay(table, index.numel() // 4)):
-        return function(index, table, **options)
-    rows, inverse = torch.unique(index, return_inverse=True)
-    on_host = rows.cpu().numpy().astype("int64", copy=False)
-    if len(on_host) and not 0 <= on_host[0] <= on_host[-1] < len(table):
-        wrong = on_host[0] if on_host[0] < 0 else on_host[-1]
-        raise IndexError(f"index {wrong} is out of range for a table of {len(table)} rows")
-    ledger.catch_up(on_host)
-    if not (learns and len(on_host)):
-        return function(index, table, **options)
-    small = F.embedding(rows, table, None, options.get("max_norm"), options.get("norm_type", 2.0), sparse=True)
-    if options:
-        padding = options["padding_idx"]
-        found = [] if padding is None else (on_host == padding % len(table)).nonzero()[0].tolist()
-        options = options | {"max_norm": None, "sparse": False, "padding_idx": found[0] if found else None}
-    return function(inverse.to(index.dtype), small, **options)
+    if ledger.debt or (learns and rows_pay(table, index.numel() // 4)):
+        found = lookup.Occurrences.of(index, len(table))
+        ledger.catch_up(found.rows)
+        if learns and index.numel():
+            return lookup.with_gradient(function, table, index, found, options)
+    return function(index, table, **options)

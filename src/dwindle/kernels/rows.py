@@ -1,7 +1,6 @@
-"""Steps some rows of a table. To a fused kernel, each row is a parameter of its own."""
+"""Steps some rows of a table. To the Triton kernel, each row is a parameter of its own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,23 +9,11 @@ from torch import Tensor
 from dwindle import formats
 from dwindle.kernels import element
 from dwindle.kernels.element import Shared, Variant
-from dwindle.kernels.table import Kernel, Operands, Settings
+from dwindle.kernels.table import Kernel, Operands, Rows, Settings
 from dwindle.kernels.tensor.arrays import TORCH, load, piece_size, unload
 from dwindle.kernels.tensor.kernel import TensorKernel
 
 MOST_ROWS = 1 << 15  # In one call of a kernel, which bounds its tables.
-
-
-class Rows(NamedTuple):
-    """What differs between the rows of one step."""
-
-    indices: np.ndarray  # All different.
-    seeds: np.ndarray  # In place of the parameter's index, for the noise.
-    groups: np.ndarray | int  # The row of `Settings`, less one.
-    grad: Tensor | None  # Contiguous. A rule that reads no gradient needs none.
-
-    def __getitem__(self, part: slice) -> "Rows":  # type: ignore[override]
-        return Rows(*(x if x is None or isinstance(x, int) else x[part] for x in self))  # type: ignore[arg-type]
 
 
 def step(
@@ -39,16 +26,20 @@ def step(
 ) -> None:
     """`arrays` are contiguous matrices. The new `scalars` are left to the caller."""
     by_tensors = issubclass(kernel, TensorKernel)
+    if not (by_tensors or kernel.queued):
+        from dwindle.kernels.cpu import rows as on_cpu
+
+        return on_cpu.step(variant, arrays, rows, scalars, settings)
     most = max(1, piece_size(arrays[0].device) // arrays[0].shape[1]) if by_tensors else MOST_ROWS
     for start in range(0, len(rows.indices), most):
-        part = rows if len(rows.indices) <= most else rows[start : start + most]
+        part = rows.part(start, start + most)
         if by_tensors:
             _by_tensors(variant, arrays, part, scalars, settings)
         else:
-            _fused(kernel, variant, arrays, part, scalars, settings)
+            _queued(kernel, variant, arrays, part, scalars, settings)
 
 
-def _fused(
+def _queued(
     kernel: type[Kernel],
     variant: Variant,
     arrays: Sequence[Tensor],

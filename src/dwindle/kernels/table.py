@@ -27,6 +27,18 @@ class Operands(NamedTuple):
     scalars: np.ndarray
 
 
+class Rows(NamedTuple):
+    """Some rows of one table, to be stepped on their own."""
+
+    indices: np.ndarray  # All different.
+    seeds: np.ndarray  # In place of the parameter's index, for the noise.
+    groups: np.ndarray | int  # The row of `Settings`, less one.
+    grad: Tensor | None  # Contiguous. A rule that reads no gradient needs none.
+
+    def part(self, start: int, stop: int) -> "Rows":
+        return self._make(x if x is None or isinstance(x, int) else x[start:stop] for x in self)
+
+
 class Settings:
     """The numbers of a step: `Shared` in row 0, and group i in row i + 1. `live` has the cells that are tensors."""
 

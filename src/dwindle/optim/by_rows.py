@@ -17,12 +17,12 @@ from dwindle.embedding.watched import Watched
 from dwindle.kernels import choice, rows
 from dwindle.kernels.element import NOISE_COUNT, Shared
 from dwindle.kernels.fingerprints import PLAIN
-from dwindle.kernels.table import Action, Operands, Settings
+from dwindle.kernels.table import Action, Operands, Rows, Settings
 from dwindle.kernels.tensor.arrays import sum_of_squares
 from dwindle.optim import rounding
 from dwindle.optim.batch import Entry
 from dwindle.optim.groups import Member
-from dwindle.optim.state import State, stored_moments
+from dwindle.optim.state import State, StateSpec, stored_moments
 from dwindle.optim.tensor_checks import check_grad
 
 
@@ -45,13 +45,20 @@ def sparse_of(param: Tensor, grad: Tensor | None, member: Member) -> Tensor | No
         return grad if suits and param.numel() and not param.is_meta else None
 
 
-def settle_unless_unchanged(param: Tensor, state: State, member: Member) -> None:
-    """A debt is paid before its table goes on with other tensors or another rule."""
-    if isinstance(param, Watched) and (debt := param.ledger.debt):
-        owed = {array.data_ptr() for array in debt.arrays[1:]}
-        held = [t.data_ptr() for t in state.values() if isinstance(t, Watched)]
-        if debt.terms != (member.method, member.param_index, *state) or sorted(owed) != sorted(held):
-            param.ledger.settle()
+def unchanged_spec(param: Tensor, state: State, member: Member) -> StateSpec | None:
+    """The last step's, while its debt shows that nothing has touched the tensors. Any other debt is settled."""
+    if not isinstance(param, Watched) or not (debt := param.ledger.debt):
+        return None
+    spec, terms = debt.terms
+    if terms == _terms(state, member) and param.grad is not None and param.grad.dtype == param.dtype:
+        return spec
+    param.ledger.settle()
+    return None
+
+
+def _terms(state: State, member: Member) -> object:
+    held = [(key, type(value), value.data_ptr() if isinstance(value, Tensor) else 0) for key, value in state.items()]
+    return member.method, member.param_index, held
 
 
 class RowStep:
@@ -69,9 +76,11 @@ class RowStep:
         )
         if len(indices) and not 0 <= self.indices.min() <= self.indices.max() < len(param):
             raise IndexError(f"the sparse gradient of {member.name} has an index outside its {len(param)} rows")
-        begun = spec.scalar(float(bool(stored_moments(old, spec.variant.method.rule.slots))))
+        begun = (
+            {} if "step" in state else {"step": spec.scalar(bool(stored_moments(old, spec.variant.method.rule.slots)))}
+        )
         count = {NOISE_COUNT: rounding.counter(param, state, spec, first_count)} if spec.variant.stochastic else {}
-        self.scalars = [({"step": begun} | state | count)[key] for key in spec.variant.scalars]
+        self.scalars = [(begun | state | count)[key] for key in spec.variant.scalars]
 
     def squares(self) -> float:
         return sum_of_squares([self.values])
@@ -94,7 +103,7 @@ class RowStep:
                 if step is None or not pays or not (self._owe(book, step, after) or (step.is_still and not book.debt)):
                     book.settle()
                     return self._take_densely()
-                chosen = rows.Rows(
+                chosen = Rows(
                     self.indices, ledger.seeds(member.param_index, self.indices), member.group_index, self.values
                 )
                 rows.step(spec.kernel, spec.variant, self._matrices(), chosen, before, self.settings)
@@ -113,9 +122,9 @@ class RowStep:
             kernel = choice.kernel_for(idle.catch_up(spec.variant), spec.device, choice.forced())
             debt = ledger.Debt.of(spec.variant, kernel, self._matrices(), member.param_index)
             debt.log.append(step)
-            debt.terms = member.method, member.param_index, *state
             for array in self.arrays[1:]:
                 watched.watch(array, book)
+            debt.terms = spec, _terms(state, member)
             book.debt = debt
         book.debt.stamps[self.indices], book.debt.noise_count = book.debt.log.now, after[-1]
         return True

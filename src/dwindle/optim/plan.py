@@ -99,8 +99,10 @@ class Plan:
 
     def _row_step(self, param: Tensor, sparse: Tensor, member: Member, state: States) -> RowStep:
         old = state.get(param, NO_STATE)
-        by_rows.settle_unless_unchanged(param, old, member)
-        (entry,) = self._entries([param], [old], [member])
+        if spec := by_rows.unchanged_spec(param, old, member):
+            entry = Entry(param, member, spec, old, old)
+        else:
+            (entry,) = self._entries([param], [old], [member])
         return RowStep(entry, sparse, self.settings, self.first_count)
 
     def _bind_dense(self, everyone: list[Tensor], grads: list[Value], state: States) -> Bound | None:

@@ -95,12 +95,12 @@ class CpuKernel:
         return self.alone or threads.prepare(self.stepper, self.job_at, self.most_threads)
 
 
-_GRAPHS: dict[str, Graph] = {}  # Numba can cache a function that closes over a name, but not over a graph.
+GRAPHS: dict[str, Graph] = {}  # Numba can cache a function that closes over a name, but not over a graph.
 
 
 @cache
 def _stepper(variant: Variant) -> threads.Job:
-    name = _register(record.of_step(variant))
+    name = register(record.of_step(variant))
 
     def step(job: Pointer) -> None:
         tasks, pieces = words(job[TASKS_AT]), words(job[PIECES_AT])
@@ -121,7 +121,7 @@ def _stepper(variant: Variant) -> threads.Job:
 
 @cache
 def _summer(grad_format: Format) -> threads.Job:
-    name = _register(record.of_gradient(grad_format))
+    name = register(record.of_gradient(grad_format))
 
     def sum_squares(job: Pointer) -> None:
         tasks, pieces = words(job[TASKS_AT]), words(job[PIECES_AT])
@@ -142,50 +142,44 @@ def _summer(grad_format: Format) -> threads.Job:
     return threads.JOB(compiled(types.void(Words), sum_squares, name))
 
 
-def _register(arithmetic: Graph) -> str:
+def register(arithmetic: Graph) -> str:
     name = digest(arithmetic.text())
-    _GRAPHS[name] = arithmetic
+    GRAPHS[name] = arithmetic
     return name
 
 
 @intrinsic(prefer_literal=True)
 def step_piece(typing: object, name: types.Literal, row: Type, grad: Type, start: Type, settings: Type) -> Intrinsic:
     """Step one piece of a row by the graph of that name. The row's last piece to finish writes its scalars."""
-    arithmetic = _GRAPHS[name.literal_value]
+    arithmetic = GRAPHS[name.literal_value]
 
     def write(context: BaseContext, b: ir.IRBuilder, signature: object, args: list[ir.Value]) -> None:
         _, row, grad, start, settings = args
 
         def scalar(index: int, dtype: str) -> ir.Value:
-            return b.inttoptr(_word(b, row, ADDRESSES + len(arithmetic.arrays) + index), TYPES[dtype].as_pointer())
+            return b.inttoptr(word(b, row, ADDRESSES + len(arithmetic.arrays) + index), TYPES[dtype].as_pointer())
 
         def leaf(node: Node) -> ir.Value:
             match node.op:
                 case Leaf.GRAD:
                     return grad
                 case Leaf.ARRAY:
-                    return _word(b, row, ADDRESSES + node.key[0])
+                    return word(b, row, ADDRESSES + node.key[0])
                 case Leaf.SCALAR:
                     return b.load(scalar(node.key, node.dtype))
                 case Leaf.PARAM_INDEX:
-                    return b.trunc(_word(b, row, PARAM_INDEX), I32)
+                    return b.trunc(word(b, row, PARAM_INDEX), I32)
                 case Leaf.SETTING:
-                    return _word(b, b.gep(settings, [_word(b, row, SETTINGS)]), node.key)
+                    return word(b, b.gep(settings, [word(b, row, SETTINGS)]), node.key)
                 case _:
-                    return _word(b, settings, node.key)
+                    return word(b, settings, node.key)
 
-        def body(i: ir.Value) -> None:
-            for key, value in zip(written, lanes.compute(i), strict=True):
-                lanes.store(key, i, value)
-
-        wide = "+avx512f" in context.codegen().magic_tuple()[2]
-        lanes = Lanes(b, arithmetic, 32 if wide else 16, leaf)
-        written = sorted(node.key for node in arithmetic.nodes if node.op is Leaf.ARRAY)
-        lanes.sweep(start, _stop(b, row, start), body, 8)  # For the rows of narrow tables.
+        lanes = Lanes(b, arithmetic, lanes_for(context), leaf)
+        lanes.step(start, _stop(b, row, start))
 
         done = b.gep(row, [I64(DONE)])
         finished = b.add(b.atomic_rmw("add", done, I64(1), "acq_rel"), I64(1))
-        with b.if_then(b.icmp_signed("==", finished, _word(b, row, PIECES))):
+        with b.if_then(b.icmp_signed("==", finished, word(b, row, PIECES))):
             b.store(I64(0), done)
             for index, node in enumerate(arithmetic.scalars):
                 b.store(lanes.values[node], scalar(index, node.dtype))
@@ -196,7 +190,7 @@ def step_piece(typing: object, name: types.Literal, row: Type, grad: Type, start
 @intrinsic(prefer_literal=True)
 def sum_piece(typing: object, name: types.Literal, row: Type, grad: Type, start: Type) -> Intrinsic:
     """Sum the squares of one piece of a row's gradient, which the graph of that name decodes."""
-    arithmetic = _GRAPHS[name.literal_value]
+    arithmetic = GRAPHS[name.literal_value]
 
     def write(context: BaseContext, b: ir.IRBuilder, signature: object, args: list[ir.Value]) -> ir.Value:
         _, row, grad, start = args
@@ -215,10 +209,14 @@ def sum_piece(typing: object, name: types.Literal, row: Type, grad: Type, start:
     return types.float64(name, Words, types.int64, types.int64), write
 
 
-def _word(b: ir.IRBuilder, pointer: ir.Value, index: int) -> ir.Value:
+def lanes_for(context: BaseContext) -> int:
+    return 32 if "+avx512f" in context.codegen().magic_tuple()[2] else 16
+
+
+def word(b: ir.IRBuilder, pointer: ir.Value, index: int) -> ir.Value:
     return b.load(b.gep(pointer, [I64(index)]))
 
 
 def _stop(b: ir.IRBuilder, row: ir.Value, start: ir.Value) -> ir.Value:
-    end, size = b.add(start, I64(PIECE)), _word(b, row, SIZE)
+    end, size = b.add(start, I64(PIECE)), word(b, row, SIZE)
     return b.select(b.icmp_signed("<", end, size), end, size)

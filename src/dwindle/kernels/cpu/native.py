@@ -69,14 +69,17 @@ def floats(typing: object, address: types.Type) -> Intrinsic:
     return kind(types.int64), lambda c, builder, s, args: builder.inttoptr(args[0], c.get_value_type(kind))
 
 
+def fetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    call(builder, "llvm.prefetch", ir.VoidType(), builder.inttoptr(address, cgutils.voidptr_t), I32(0), I32(3), I32(1))
+
+
 @intrinsic(prefer_literal=True)
 def prefetch(typing: object, address: types.Type, lines: types.Type) -> Intrinsic:
     """Start to bring so many lines into the cache. The address need not be a valid one."""
 
     def write(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: list[ir.Value]) -> ir.Value:
         for line in range(lines.literal_value):
-            pointer = builder.inttoptr(builder.add(args[0], I64(64 * line)), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+            fetch(builder, builder.add(args[0], I64(64 * line)))
         return context.get_dummy_value()
 
     return types.void(types.int64, lines), write

@@ -93,7 +93,17 @@ class Lanes:
                 body(i)
             start = end
 
-    def store(self, key: tuple[int, str], start: ir.Value, value: ir.Value) -> None:
+    def step(self, start: ir.Value, stop: ir.Value) -> None:
+        """Compute and store the graph's arrays from `start` to `stop`."""
+
+        def body(i: ir.Value) -> None:
+            for key, value in zip(written, self.compute(i), strict=True):
+                self._store(key, i, value)
+
+        written = sorted(node.key for node in self.graph.nodes if node.op is Leaf.ARRAY)
+        self.sweep(start, stop, body, 8)  # For the rows of narrow tables.
+
+    def _store(self, key: tuple[int, str], start: ir.Value, value: ir.Value) -> None:
         b, bits = self.builder, BITS[key[1]]
         if bits < 32:
             value = b.lshr(value, _like(value, 32 - bits))
