@@ -72,22 +72,20 @@ _THETA, _MOMENTUM, _ROOT = np.array([[1, 0, 0, 0.7, -3], [0, 1, 1, -0.3, -0.01],
 def measure(
     variant: Variant, scalars: list[float], settings: list[float], shared: Shared
 ) -> tuple[Idle | None, list[float]]:
-    """One idle step of any rule, or None if it has another form, as under L2 or cautious decay. Also the new scalars."""
+    """One idle step of any rule, and the new scalars. None if it has another form, as under L2."""
     exact, momentum = _in_float64(variant), roles(variant.method.rule).momentum
     before = [_MOMENTUM if i == momentum else _ROOT**2 for i in range(len(exact.moments))]
     with np.errstate(all="ignore"):
-        numbers = np.array(settings), scalars[: len(exact.scalars)]
-        (theta, *after), new = element.update(
-            _OPS, exact, [_THETA, *before], 0.0, numbers[1], numbers[0], shared, (0, 0)
-        )
+        row, own = list(np.array(settings)), scalars[: len(exact.scalars)]
+        (theta, *after), new = element.update(_OPS, exact, [_THETA, *before], 0.0, own, row, shared, (0, 0))
         shrink, at_zero, at_one = (_THETA - theta)[:3].tolist()
         eps = 1.0 if at_zero == at_one else at_one / (at_zero - at_one)
         plain, adaptive = (at_one, 0.0) if at_zero == at_one else (0.0, at_zero * eps)
         idle = Idle(shrink, plain, adaptive, eps, [moment[2].item() for moment in after])
         expected = [_THETA - shrink * _THETA - _MOMENTUM * (plain + adaptive / (_ROOT + eps))]
         expected += [factor * moment for factor, moment in zip(idle.factors, before, strict=True)]
-        expected, found = np.array(expected), np.array([theta, *after])
-        holds = (abs(found - expected) <= 1e-13 * abs(expected)).all() and shrink < 1 and eps > 0
+        found = np.array([theta, *after])
+        holds = (abs(found - expected) <= 1e-13 * abs(found)).all() and shrink < 1 and eps > 0
     return idle if holds and min(idle.factors, default=0) >= 0 else None, [float(x) for x in new]
 
 

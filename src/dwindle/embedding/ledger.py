@@ -26,7 +26,7 @@ def seeds(param_index: int, indices: np.ndarray) -> np.ndarray:
 
 @dataclass
 class Debt:
-    """The steps that rows have missed, and the tensors that they are owed to, even if the optimizer has dropped those."""
+    """The steps that rows have missed. It keeps the tensors, which the optimizer may drop."""
 
     variant: Variant
     kernel: type[Kernel]  # For catching up.

@@ -26,7 +26,7 @@ class Log:
         self.pushes = np.zeros((capacity + 1, 2 + TERMS))
 
     def append(self, idle: Idle) -> bool:
-        """False, with nothing changed, if the log is full or its terms no longer cover ε. An empty log takes any step."""
+        """False if it is full or its terms no longer cover ε, and then nothing changes. An empty log takes any step."""
         now, (momentum, square) = self.now, self.roles
         if now + 1 == len(self.left):
             return False

@@ -29,7 +29,8 @@ def step(
     if not (by_tensors or kernel.queued):
         from dwindle.kernels.cpu import rows as on_cpu
 
-        return on_cpu.step(variant, arrays, rows, scalars, settings)
+        on_cpu.step(variant, arrays, rows, scalars, settings)
+        return
     most = max(1, piece_size(arrays[0].device) // arrays[0].shape[1]) if by_tensors else MOST_ROWS
     for start in range(0, len(rows.indices), most):
         part = rows.part(start, start + most)

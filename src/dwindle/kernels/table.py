@@ -36,7 +36,9 @@ class Rows(NamedTuple):
     grad: Tensor | None  # Contiguous. A rule that reads no gradient needs none.
 
     def part(self, start: int, stop: int) -> "Rows":
-        return self._make(x if x is None or isinstance(x, int) else x[start:stop] for x in self)
+        at, grad = slice(start, stop), self.grad
+        groups = self.groups if isinstance(self.groups, int) else self.groups[at]
+        return Rows(self.indices[at], self.seeds[at], groups, None if grad is None else grad[at])
 
 
 class Settings:

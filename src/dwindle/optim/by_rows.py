@@ -102,7 +102,8 @@ class RowStep:
                 pays = step is not None and watched.rows_pay(param, len(self.indices))
                 if step is None or not pays or not (self._owe(book, step, after) or (step.is_still and not book.debt)):
                     book.settle()
-                    return self._take_densely()
+                    self._take_densely()
+                    return
                 chosen = Rows(
                     self.indices, ledger.seeds(member.param_index, self.indices), member.group_index, self.values
                 )

@@ -63,7 +63,8 @@ class Clock:
             if tensor is None or groups[0].get("clock") is not tensor:
                 self.count = now(self.config, groups)
                 with torch.inference_mode(False):
-                    tensor = self.tensor = torch.full((), self.count, dtype=torch.float64, device=device)
+                    tensor = torch.full((), self.count, dtype=torch.float64, device=device)
+                self.tensor = tensor
             eta, length = _device_pace(self.config.schedule, tensor)
             if is_capturing():
                 keep_for_replay(tensor)

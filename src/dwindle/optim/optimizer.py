@@ -76,7 +76,7 @@ class Optimizer(torch.optim.Optimizer):
             return _observed_step(self) if closure is None else _observed_step(self, closure)
         return self._step(closure)
 
-    step.hooked = True  # So torch does not wrap it.
+    step.hooked = True  # type: ignore[attr-defined]  # So torch does not wrap it.
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

@@ -112,7 +112,8 @@ class Plan:
         members = self.members
         if 0 in present:
             chosen = np.flatnonzero(np.frombuffer(present, bool)).tolist()
-            params, grads, members = ([items[i] for i in chosen] for items in (params, grads, members))
+            params, grads = [params[i] for i in chosen], [grads[i] for i in chosen]
+            members = [members[i] for i in chosen]
         in_order = len(state) == len(params) and all(map(is_, state, params))  # Hashing a tensor is slow.
         states = list(state.values() if in_order else map(state.get, params, repeat(NO_STATE)))
         batch = self.batches.get(present)

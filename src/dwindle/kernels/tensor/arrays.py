@@ -17,7 +17,7 @@ INTEGERS = {1: torch.int8, 2: torch.int16}
 class TorchOps(NumberOps):
     """The operations of `dwindle.ops` on tensors, and on the Python numbers that a schedule mixes with them."""
 
-    def sqrt(self, x: Value) -> Value:  # type: ignore[override]
+    def sqrt(self, x: Value) -> Value:
         return x**0.5
 
     def cos(self, x: Value) -> Value:
