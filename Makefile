@@ -1,10 +1,15 @@
-PYTHON ?= python3
+# uv finds the interpreters and installs the pinned versions. It is itself installed into .uv on first use.
+# PYTHON=... names an interpreter to use in place of the one in .python-version.
+WANTED = $(or $(PYTHON),$(shell cat .python-version))
 BIN = .venv/bin
-INSTALL = $(BIN)/pip install --quiet --no-compile --constraint requirements/pins.txt
-# pip compiles on one core. Some packages ship files that are not meant to compile, so failures pass, as in pip.
-COMPILE = $(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+UV = .uv/bin/uv --quiet --no-python-downloads
+VENV = $(UV) venv --no-project --allow-existing --python
+INSTALL = $(UV) pip install --constraints requirements/pins.txt --python
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile
+MISSING = { echo "This needs Python $(1). Install it, as with: .uv/bin/uv python install $(1)" >&2; exit 1; }
+SETUP = pyproject.toml requirements/pins.txt | .uv/bin/uv
 
-.PHONY: run test bench pins
+.PHONY: run test test-3.15 bench pins
 
 run: .venv/run
 	$(BIN)/dwindle train
@@ -13,25 +18,36 @@ test: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(call PYTEST,.venv)
+
+test-3.15: .venv-3.15/test
+	$(call PYTEST,.venv-3.15) tests/optim
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/step.py $(SUITES)
 	$(BIN)/python benchmarks/report.py
 
-pins:
-	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu//' > requirements/pins.txt
+pins: | .uv/bin/uv
+	$(UV) pip compile pyproject.toml --all-extras --group dev --group setup --upgrade --universal \
+		--python-version $(shell cat .python-version) --no-header --no-annotate --output-file requirements/pins.txt
 
-.venv/run: pyproject.toml requirements/pins.txt
-	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable ".[study]"
-	$(COMPILE)
+# From outside the clone, since inside it pyenv has no python3 unless it has the one in .python-version.
+.uv/bin/uv:
+	cd / && python3 -m venv "$(CURDIR)/.uv"
+	.uv/bin/pip install --quiet --constraint requirements/pins.txt uv
+
+# Training needs no Ray, so the default python3 will do. The tests' Python comes first, to share one download.
+.venv/run: $(SETUP)
+	$(VENV) $(WANTED) .venv 2>/dev/null || $(VENV) $(or $(PYTHON),.uv/bin/python) .venv
+	$(INSTALL) .venv --editable ".[study]"
 	touch $@
 
-# timm comes without torchvision, which does not load beside every build of torch and which the tests do not use.
-.venv/dev: pyproject.toml requirements/pins.txt requirements/dev.txt
-	$(PYTHON) -m venv .venv
-	$(INSTALL) --editable ".[study,jax,ray]" --requirement requirements/dev.txt
-	$(INSTALL) --no-deps timm
-	$(COMPILE)
+.venv/dev: $(SETUP)
+	@$(VENV) $(WANTED) .venv || $(call MISSING,$(WANTED))
+	$(INSTALL) .venv --editable ".[study,jax,ray]" --group dev --compile-bytecode
 	touch $@ .venv/run
+
+.venv-3.15/test: $(SETUP)
+	@cd / && "$(CURDIR)"/$(VENV) 3.15 "$(CURDIR)/.venv-3.15" || $(call MISSING,3.15)
+	$(INSTALL) .venv-3.15 --editable . --group test --compile-bytecode
+	touch $@

@@ -15,7 +15,6 @@ FORMATS = {
 }
 THIRD_PARTY_WARNINGS = pytest.mark.filterwarnings(
     r"ignore:`isinstance\(treespec, LeafSpec\)` is deprecated",
-    "ignore:`torch.jit.(script|script_method|interface)` is (deprecated|not supported)",
     "ignore:Checkpoint directory .* exists and is not empty",
     "ignore:The 'train_dataloader' does not have many workers",
     "ignore:.PU available but not used",
