@@ -13,7 +13,7 @@ import dwindle
 PACKAGE = Path(dwindle.__file__).parent
 TORCH, JAX, COMPILERS = {"torch"}, {"jax", "optax"}, {"numba", "llvmlite", "triton"}
 FRAMEWORKS = TORCH | JAX | COMPILERS | {"numpy"}
-PLAIN = {"checks", "conversion", "formats", "ops", "rules", "schedules", "text", "units"}
+PLAIN = {"checks", "formats", "ops", "rules", "schedules", "text", "units"}
 DOCUMENTED = ("_asdict", "_exit", "_fields", "_make", "_replace")
 
 # For each part: the other parts and the frameworks that it may import. "dwindle" stands for the public names.
@@ -22,7 +22,7 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "kernels": PLAIN | TORCH | COMPILERS | {"torch_compat", "numpy"},
     "optim": PLAIN | TORCH | {"kernels", "torch_compat", "numpy"},
     "optax": PLAIN | JAX | {"numpy"},
-    "tools": PLAIN | TORCH | JAX | {"dwindle", "torch_compat", "kernels", "optim", "numpy"},
+    "tools": PLAIN | TORCH | JAX | {"optim", "torch_compat", "numpy"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
     "__init__": PLAIN | {"optim", "optax", "tools"},

@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dwindle.conversion import convert as convert
     from dwindle.optim.adam import Adam as Adam
     from dwindle.optim.adam import AdamW as AdamW
     from dwindle.optim.adam import AdamWR as AdamWR
@@ -20,9 +19,10 @@ if TYPE_CHECKING:
     from dwindle.schedules import cosine as cosine
     from dwindle.schedules import restarts as restarts
     from dwindle.schedules import step_drop as step_drop
-    from dwindle.tools.auditing import audit as audit
+    from dwindle.tools.audit.report import audit as audit
+    from dwindle.tools.convert import convert as convert
     from dwindle.tools.groups import param_groups as param_groups
-    from dwindle.tools.watching import watch as watch
+    from dwindle.tools.watch.watcher import watch as watch
 
 _PUBLIC = {
     "optim.adam": ("Adam", "AdamW", "AdamWR"),
@@ -30,10 +30,10 @@ _PUBLIC = {
     "optim.family": ("Adagrad", "NAdam", "RAdam", "RMSprop"),
     "optim.export": ("full_weights", "to_torch"),
     "schedules": ("cosine", "restarts", "step_drop"),
-    "conversion": ("convert",),
-    "tools.auditing": ("audit",),
+    "tools.convert": ("convert",),
+    "tools.audit.report": ("audit",),
     "tools.groups": ("param_groups",),
-    "tools.watching": ("watch",),
+    "tools.watch.watcher": ("watch",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = list(_HOMES)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dwindle.cli import Answer
-from dwindle.tools.auditing import audit
+from dwindle.tools.audit.report import audit
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

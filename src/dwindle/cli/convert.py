@@ -8,8 +8,8 @@ import sys
 
 from dwindle import units
 from dwindle.cli import Answer
-from dwindle.conversion import LIBRARIES, Missing, convert
 from dwindle.text import table
+from dwindle.tools.convert import LIBRARIES, Missing, convert
 
 _RUN = {
     "lr": "the base learning rate",

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from dwindle import checks
 from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
 from dwindle.text import table
-from dwindle.tools.reading import Before, Reader, Row
+from dwindle.tools.watch.reading import Before, Reader, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -72,7 +72,7 @@ class Watch:
 
     def plot(self, path: str | PathLike[str] | None = None, *, layers: str | Iterable[str] | None = None) -> "Figure":
         """Draw the history of the layers that match the patterns `layers`, by default those with decay."""
-        from dwindle.tools.plotting import draw
+        from dwindle.tools.watch.plot import draw
 
         figure = draw(self.history, layers)
         if path is not None:

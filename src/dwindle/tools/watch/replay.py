@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
-from dwindle.optim import distributed
-from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
-from dwindle.tools.probing import OFF
-from dwindle.tools.torch_subject import TorchSubject, sandbox, set_rate
+from dwindle.optim import shards
+from dwindle.optim.base import Optimizer as DwindleOptimizer
+from dwindle.tools.audit.experiments import OFF
+from dwindle.tools.audit.torch_subject import TorchSubject, sandbox, set_rate
 
 SAMPLE = 2**15  # About this many elements stand for a layer.
 _LEFT_OUT = ("step", "grad_scale", "found_inf")  # What a scheduler and GradScaler set on the real optimizer.

@@ -1,4 +1,4 @@
-"""A torch optimizer, put through the experiments of `probing`."""
+"""A torch optimizer, put through the `experiments`."""
 
 import inspect
 import random
@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dwindle.optim.sgd import SGDW
-from dwindle.tools.probing import OFF, SETTINGS, WEIGHTS, Array, Step, agree, trajectory
+from dwindle.tools.audit.experiments import OFF, SETTINGS, WEIGHTS, Array, Step, agree, trajectory
 
 # dwindle's rules, and the settings that shape each.
 _RULES = {

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from dwindle.tools import probing
-from dwindle.tools.probing import SETTINGS, WEIGHTS, Finding
+from dwindle.tools.audit import experiments
+from dwindle.tools.audit.experiments import SETTINGS, WEIGHTS, Finding
 
 SMALL_RATES = (2e-5, 1e-5, 5e-6, 2e-6)
 
@@ -53,7 +53,7 @@ class Audit:
         try:
             self._optax = self._builds_optax()
             self._subject: Any = _subject(self._build, self._optax)
-            finding = probing.classify(self._subject)
+            finding = experiments.classify(self._subject)
         except TypeError as error:
             if argument or "unexpected keyword argument 'weight_decay'" not in str(error):
                 raise
@@ -80,11 +80,11 @@ class Audit:
             return None
         declared = getattr(self._parameters.get(self._argument), "default", None)
         with contextlib.suppress(TypeError):  # The decay is a required argument.
-            paths = {lr: probing.trajectory(self._subject, lr, None) for lr, _ in SETTINGS}
+            paths = {lr: experiments.trajectory(self._subject, lr, None) for lr, _ in SETTINGS}
             group = {} if self._optax else self._subject.group(None)
             for decay in (group.get("weight_decay"), declared, 0.0):
                 if isinstance(decay, int | float) and all(
-                    (probing.trajectory(self._subject, lr, decay) == path).all() for lr, path in paths.items()
+                    (experiments.trajectory(self._subject, lr, decay) == path).all() for lr, path in paths.items()
                 ):
                     return float(decay)
         return None
@@ -92,12 +92,12 @@ class Audit:
     @cached_property
     def bfloat16(self) -> float | None:
         """The part of the decay that reaches idle bfloat16 weights, or None if that cannot be measured."""
-        return self._kept(probing.kept_in_bfloat16)
+        return self._kept(experiments.kept_in_bfloat16)
 
     @cached_property
     def small_rates(self) -> dict[float, float | None]:
         """For some small rates, the part of a shrink of 0.01·lr that reaches float32 weights."""
-        return {lr: self._kept(probing.kept_at_rate, lr) for lr in SMALL_RATES}
+        return {lr: self._kept(experiments.kept_at_rate, lr) for lr in SMALL_RATES}
 
     @cached_property
     def call(self) -> str | None:
@@ -175,12 +175,12 @@ class Audit:
         return None
 
 
-def _subject(make: Callable[..., Any], optax: bool) -> probing.Subject:
+def _subject(make: Callable[..., Any], optax: bool) -> experiments.Subject:
     if optax:
-        from dwindle.tools.optax_subject import OptaxSubject
+        from dwindle.tools.audit.optax_subject import OptaxSubject
 
         return OptaxSubject(make)
-    from dwindle.tools.torch_subject import TorchSubject
+    from dwindle.tools.audit.torch_subject import TorchSubject
 
     return TorchSubject(make)
 

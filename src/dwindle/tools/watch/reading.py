@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
 from dwindle.optim.sgd import SGDW
-from dwindle.tools import equilibrium
-from dwindle.tools.probing import Finding, classify
-from dwindle.tools.replaying import Layer, Replayer, local, real, sample, settings_of
+from dwindle.tools.audit.experiments import Finding, classify
+from dwindle.tools.watch import equilibrium
+from dwindle.tools.watch.replay import Layer, Replayer, local, real, sample, settings_of
 
 Row = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""An optax optimizer, put through the experiments of `probing`."""
+"""An optax optimizer, put through the `experiments`."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from dwindle.tools.probing import Array, Step
+from dwindle.tools.audit.experiments import Array, Step
 
 _QUICK = {"xla_backend_optimization_level": 0}  # Compiling is nearly all of the time here.
 
