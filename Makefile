@@ -5,7 +5,8 @@ BIN = .venv/bin
 UV = .uv/bin/uv --quiet --no-python-downloads
 VENV = $(UV) venv --no-project --allow-existing --python
 INSTALL = $(UV) pip install --constraints requirements/pins.txt --python
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile
+# Bytecode is cached as it is needed: the tests start many processes, and import little of what is installed.
+PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist loadfile
 MISSING = { echo "This needs Python $(1). Install it, as with: .uv/bin/uv python install $(1)" >&2; exit 1; }
 SETUP = pyproject.toml requirements/pins.txt | .uv/bin/uv
 
@@ -44,10 +45,10 @@ pins: | .uv/bin/uv
 
 .venv/dev: $(SETUP)
 	@$(VENV) $(WANTED) .venv || $(call MISSING,$(WANTED))
-	$(INSTALL) .venv --editable ".[study,jax,ray]" --group dev --compile-bytecode
+	$(INSTALL) .venv --editable ".[study,jax,ray]" --group dev
 	touch $@ .venv/run
 
 .venv-3.15/test: $(SETUP)
 	@cd / && "$(CURDIR)"/$(VENV) 3.15 "$(CURDIR)/.venv-3.15" || $(call MISSING,3.15)
-	$(INSTALL) .venv-3.15 --editable . --group test --compile-bytecode
+	$(INSTALL) .venv-3.15 --editable . --group test
 	touch $@

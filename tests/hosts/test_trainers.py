@@ -254,6 +254,7 @@ def test_a_backbone_that_lightning_thaws_decays_as_in_torch():
     assert_near(run(partial(dwindle.AdamW, lr=LR, decay=0.5 * LR)), run(TORCH))
 
 
+@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 @pytest.mark.parametrize(
     ("name", "options"),
     [
