@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.nn.utils import parametrizations, prune
 
 import dwindle
@@ -28,13 +32,12 @@ class Marking(nn.Module):
 
 
 def decayed(model, **options):
-    """The names in the first group, after checking that the groups hold each trainable parameter once."""
-    first, second = param_groups(model, **options)
-    named = [pair for g in (first, second) for pair in zip(g["param_names"], map(id, g["params"]), strict=True)]
+    """The names that decay, after checking that the groups hold each trainable parameter once."""
+    groups = param_groups(model, **options)
+    named = [pair for g in groups for pair in zip(g["param_names"], map(id, g["params"]), strict=True)]
     assert sorted(named) == sorted((n, id(p)) for n, p in model.named_parameters() if p.requires_grad)
-    assert "weight_decay" not in first
-    assert second["weight_decay"] == 0
-    return set(first["param_names"])
+    assert [g.get("weight_decay") for g in groups] in ([None, 0], [None], [0])
+    return {name for g in groups if "weight_decay" not in g for name in g["param_names"]}
 
 
 def weights_of(model, *classes):
@@ -42,9 +45,7 @@ def weights_of(model, *classes):
     return names & dict(model.named_parameters()).keys()
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.")
-@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: nn.Sequential(*map(torch.jit.script, m))])
-def test_gains_and_biases_are_found_whatever_their_name_or_shape(wrap):
+def test_gains_and_biases_are_found_whatever_their_name_or_shape():
     model = nn.Sequential(
         nn.Conv2d(1, 4, 1),
         nn.BatchNorm2d(4),
@@ -54,7 +55,7 @@ def test_gains_and_biases_are_found_whatever_their_name_or_shape(wrap):
         nn.MultiheadAttention(4, 2, add_bias_kv=True),
         nn.Linear(4, 1),
     )
-    assert decayed(wrap(model)) == {
+    assert decayed(model) == {
         "0.weight",
         "5.in_proj_weight",
         "5.out_proj.weight",
@@ -115,7 +116,58 @@ def test_the_groups_train_and_keep_their_names(bias):
     optimizer.step()
     for p, old, kept in zip(model.parameters(), before, (0.9, 1), strict=False):
         torch.testing.assert_close(p, kept * old)
-    assert [g["param_names"] for g in optimizer.state_dict()["param_groups"]] == [["weight"], ["bias"] * bias]
+    assert [g["param_names"] for g in optimizer.state_dict()["param_groups"]] == [["weight"], ["bias"]][: 1 + bias]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flatten", [True, False])
+@pytest.mark.parametrize("make", [torch.optim.AdamW, dwindle.AdamW])
+@pytest.mark.parametrize("layer", [partial(nn.Linear, 3, 3, bias=False), partial(nn.LayerNorm, 3)])
+def test_distributed_checkpoint_resumes_when_all_or_nothing_decays(layer, make, flatten, tmp_path):
+    def train(model, optimizer):
+        for _ in range(2):
+            model(torch.arange(3.0)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    model, resumed = layer(), layer()
+    optimizer, fresh = make(param_groups(model), lr=0.1), make(param_groups(resumed), lr=0.5)
+    train(model, optimizer)
+    dcp.save(get_optimizer_state_dict(model, optimizer, options=options), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(resumed, fresh, options=options)
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(resumed, fresh, state, options=options)
+    resumed.load_state_dict(model.state_dict())
+    train(model, optimizer)
+    train(resumed, fresh)
+    torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*the checkpoint")
+@pytest.mark.parametrize(
+    ("first", "second", "spared_now"),
+    [(["weight", "A_log"], ["bias"], ["A_log", "bias"]), (["weight"], [], []), (["weight"], ["lora_embedding_A"], [])],
+    ids=["a parameter moved", "an empty group", "a group emptied"],
+)
+def test_a_checkpoint_with_the_groups_of_version_0_1_loads_by_name(first, second, spared_now):
+    model = nn.Module()
+    for name in (*first, *second):
+        model.register_parameter(name, nn.Parameter(torch.randn(1 if "lora" in name else 2, 3)))
+    old = dwindle.AdamW(
+        [
+            {"params": [*map(model.get_parameter, names)], "param_names": names, "weight_decay": decay}
+            for names, decay in ((first, 0.1), (second, 0.0))
+        ]
+    )
+    sum(p.square().sum() for p in model.parameters()).backward()
+    old.step()
+    new = dwindle.AdamW(param_groups(model), weight_decay=0.1)
+    new.load_state_dict(old.state_dict())
+    for p in model.parameters():
+        torch.testing.assert_close(new.state[p], old.state[p], rtol=0, atol=0)
+    decays = {name: group["weight_decay"] for group in new.param_groups for name in group["param_names"]}
+    assert decays == {name: 0 if name in spared_now else 0.1 for name in (*first, *second)}
 
 
 @pytest.mark.parametrize("make", [torch.optim.AdamW, dwindle.AdamW])
@@ -176,6 +228,45 @@ def test_transformers(name, settings):
     model = language_model(name, **settings)
     assert decayed(model) == weights_of(model, nn.Linear, Conv1D, nn.Embedding)
     assert decayed(model, decay_embeddings=False) == weights_of(model, nn.Linear, Conv1D)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "spared"),
+    [
+        # Mamba's own code sets _no_weight_decay on A_log and D.
+        ("mamba", {}, ("A_log",)),
+        ("falcon_mamba", {}, ("A_log",)),
+        ("jamba", {"num_hidden_layers": 5}, ("A_log",)),
+        ("zamba", {}, ("A_log", ".D")),
+        # Swin's own code lists cpb_mlp, logit_scale and its tables, and timm's ViT lists pos_embed.
+        ("swinv2", {"use_absolute_embeddings": True}, ("position_bias_mlp", "position_embeddings")),
+        ("swin", {}, ("relative_position_bias_table",)),
+        ("vit", {}, ("position_embeddings",)),
+        # The Trainer spares this bias, and decays BERT's embedding of positions as its authors do.
+        ("t5", {}, ("relative_attention_bias",)),
+        ("bert", {}, ()),
+    ],
+)
+def test_ports_that_lost_their_authors_marks(name, settings, spared):
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **settings))
+    vectors = ("bias", "cls_token", "logit_scale")
+    matrices = {n for n, p in model.named_parameters() if p.ndim > 1 and not n.endswith(vectors)}
+    assert all(any(word in n for n in matrices) for word in spared)
+    assert decayed(model) == {n for n in matrices if not any(word in n for word in spared)}
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize(
+    ("method", "target"), [("LoraConfig", "embed_tokens"), ("LoHaConfig", "q_proj"), ("LoKrConfig", "q_proj")]
+)
+def test_an_adapters_factors_decay_at_any_rank(method, target, rank):
+    import peft
+
+    model = peft.get_peft_model(language_model("llama"), getattr(peft, method)(r=rank, target_modules=[target]))
+    assert decayed(model) == {name for name, p in model.named_parameters() if p.requires_grad}
 
 
 def test_lora_of_rank_one():

@@ -1,43 +1,46 @@
 """Which of a model's parameters should decay."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import nn
 
+from dwindle.optim.wrappers import plain_name
 from dwindle.text import table
 
-# What torch.compile, activation checkpointing, FSDP and PEFT insert into a parameter's name.
-_WRAPPERS = re.compile(
-    r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer|modules_to_save\.\w+)\."
-)
+_PEFT_WRAPPERS = re.compile(r"\b(base_layer|modules_to_save\.\w+)\.")
 _PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original(\d*)$")
-_MATRICES = (nn.Linear, nn.Bilinear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_MATRICES = (nn.Linear, nn.Bilinear, nn.Embedding, nn.EmbeddingBag, *_CONVOLUTIONS)
+# Patterns in names, where neither a parameter's shape nor its module's class tells its role.
+_EMBEDDING = re.compile(r"emb(ed|_|$)")
+_LOW_RANK_FACTOR = re.compile(r"^(lora|hada|lokr)_(embedding_|w\d_)?[ABab](_|$)")
+_POSITION_BIAS = re.compile(r"(?<![^._])(pos|position|rel|relative)_(\w+_)?bias(?![^._])")
+_POSITION_TABLE = re.compile(r"(^|_)pos(ition|itional)?_emb")
 
 
 class Groups(list[dict[str, Any]]):
-    """Two parameter groups for any torch optimizer. `rows`, or printing it, says what went where and why."""
+    """Parameter groups for any torch optimizer. `rows`, or printing it, says what went where and why."""
 
     rows: list[dict[str, Any]]
 
     def __repr__(self) -> str:
-        totals = (
-            f"{label}: {len(group['params'])} tensors, {sum(p.numel() for p in group['params']):,} elements"
-            for label, group in zip(("decayed", "spared"), self, strict=False)
-        )
-        return "\n".join((table(self.rows), *totals))
+        lines = [table(self.rows)]
+        for label in ("decayed", "spared"):
+            sizes = [math.prod(row["shape"]) for row in self.rows if row["group"] == label]
+            lines.append(f"{label}: {len(sizes)} tensors, {sum(sizes):,} elements")
+        return "\n".join(lines)
 
 
 def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iterable[str] | None = None) -> Groups:
-    """One group that takes the optimizer's decay, and one with `weight_decay=0`.
+    """One group that takes the optimizer's decay, and one with `weight_decay=0`. An empty one is left out.
 
-    Spared are biases, normalization gains and other vectors, whatever the model marks, and the parameters
-    or modules that `spare` names (with `*` as a wildcard). A tied parameter appears once, and is spared if
-    any of its uses is. Frozen parameters are left out.
+    Spared are biases, normalization gains and other vectors, position tables, Mamba's state matrices, whatever
+    the model marks, and the parameters or modules that `spare` names (with `*` as a wildcard). A tied parameter
+    appears once, and is spared if any of its uses is. Frozen parameters are left out.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, a torch.nn.Module, not a {type(model).__name__}")
@@ -55,21 +58,20 @@ def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iter
         if role := _spared_role(model, name, p, decay_embeddings):
             reasons.setdefault(p, role)
 
-    decayed: dict[str, Any] = {"params": [], "param_names": []}
-    spared: dict[str, Any] = {"params": [], "param_names": [], "weight_decay": 0.0}
-    groups = Groups([decayed, spared])
-    groups.rows = []
-    for name, p in model.named_parameters():
-        place = "frozen" if not p.requires_grad else "spared" if p in reasons else "decayed"
-        why = reasons[p] if place == "spared" else None
-        groups.rows.append({"parameter": name, "shape": tuple(p.shape), "group": place, "why": why})
-        if p.requires_grad:
-            group = spared if why else decayed
-            group["params"].append(p)
-            group["param_names"].append(name)
-    if not decayed["params"] and not spared["params"]:
+    groups = Groups()
+    for spared, settings in ((False, {}), (True, {"weight_decay": 0.0})):
+        # Distributed Checkpoint keeps a group's settings under its parameters, so it cannot restore an empty one.
+        if members := {n: p for n, p in model.named_parameters() if p.requires_grad and (p in reasons) == spared}:
+            groups.append({"params": list(members.values()), "param_names": list(members), **settings})
+    if not groups:
         raise ValueError("the model has no parameter with requires_grad=True, so there is nothing to train")
+    groups.rows = [_row(name, p, reasons.get(p)) for name, p in model.named_parameters()]
     return groups
+
+
+def _row(name: str, p: nn.Parameter, why: str | None) -> dict[str, object]:
+    group, why = ("spared" if why else "decayed", why) if p.requires_grad else ("frozen", None)
+    return {"parameter": name, "shape": tuple(p.shape), "group": group, "why": why}
 
 
 def _spared_role(model: nn.Module, name: str, p: nn.Parameter, decay_embeddings: bool) -> str | None:
@@ -77,30 +79,28 @@ def _spared_role(model: nn.Module, name: str, p: nn.Parameter, decay_embeddings:
     # weight_norm keeps its gain as original0; the other originals stand for the tensor itself.
     path, _, leaf = _PARAMETRIZED.sub(lambda m: m[1] + "_g" * (m[2] == "0"), name).rpartition(".")
     leaf = re.sub(r"_(orig|v)$", "", leaf)  # From prune, and the older spectral_norm and weight_norm.
-    owner = _class_at(model, path)
-    if issubclass(owner, nn.ParameterDict | nn.ParameterList):
+    owner = model.get_submodule(path)
+    if isinstance(owner, nn.ParameterDict | nn.ParameterList):
         leaf = path.rpartition(".")[2] + "_" + leaf
     words = leaf.split("_")
-    embedding = issubclass(owner, nn.Embedding | nn.EmbeddingBag) or re.search(r"emb(ed|_|$)", leaf)
-    if embedding and not decay_embeddings:
+    if not decay_embeddings and (isinstance(owner, nn.Embedding | nn.EmbeddingBag) or _EMBEDDING.search(leaf)):
         return "embedding"
-    if leaf == "weight" and issubclass(owner, _MATRICES):
-        return None  # Whatever its shape: it may have one output, or have been flattened for sharding.
+    if _POSITION_BIAS.search(path):  # T5 keeps it in an embedding, and SwinV2 computes it with linear layers.
+        return "bias"
+    if (leaf == "weight" and isinstance(owner, _MATRICES)) or _LOW_RANK_FACTOR.search(leaf):
+        return None  # Whatever its shape: it may have one output or rank 1, or have been flattened for sharding.
     if "bias" in words and "weight" not in words:
         return "bias"
-    if any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in owner.__mro__):
+    if _POSITION_TABLE.search(leaf):
+        return "position table"
+    if leaf in ("A_log", "D") and hasattr(owner, "A_log"):  # Mamba marks these, and its ports drop the marks.
+        return "state space"
+    if any(re.search(r"Norm(\dd)?$", cls.__name__) for cls in type(owner).__mro__):
         return "normalization"
     # A gain often has axes of length 1 to broadcast over, but a weight of shape (1, n) is a matrix.
     if sum(size > 1 for size in p.shape) <= 1 and not (leaf == "weight" and p.ndim == 2):
         return "vector"
     return None
-
-
-def _class_at(model: nn.Module, path: str) -> type:
-    module = attrgetter(path)(model) if path else model  # A scripted model has no get_submodule.
-    if isinstance(module, torch.jit.ScriptModule):  # Scripting keeps only the class's name.
-        return getattr(nn, module.original_name, None) or type(module.original_name, (), {})
-    return type(module)
 
 
 def _marked(model: nn.Module) -> Iterator[nn.Parameter]:
@@ -124,7 +124,7 @@ def _listed(module: nn.Module, method: str) -> Iterable[str]:
 def _plain_names(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Each parameter under its name, and under the name that it had before it was wrapped."""
     for name, p in module.named_parameters(remove_duplicate=False):
-        for spelling in {name, _WRAPPERS.sub("", _PARAMETRIZED.sub(r"\1", name))}:
+        for spelling in {name, _PEFT_WRAPPERS.sub("", plain_name(_PARAMETRIZED.sub(r"\1", name)))}:
             yield spelling, p
 
 
