@@ -13,7 +13,7 @@ from dwindle.units import UNITS
 
 CIFAR = {"epochs": 100, "examples": 50_000, "batch_size": 128}
 units = st.sampled_from(UNITS)
-decays = st.floats(1e-6, 1e3)
+shrinks = st.floats(1e-9, 0.99)
 rates = st.floats(1e-6, 1)
 lengths = st.integers(1, 10**8)
 
@@ -33,15 +33,17 @@ def test_the_papers_usual_decay(budget, target, value):
     assert convert(0.05, source="normalized", target=target, lr=1e-3, **budget) == pytest.approx(value, rel=1e-4)
 
 
-@given(decays, units, units, units, rates, lengths)
-def test_the_route_does_not_matter(value, source, middle, target, lr, steps):
+@given(shrinks, units, units, units, rates, lengths)
+def test_the_route_does_not_matter(shrink, source, middle, target, lr, steps):
     run = {"lr": lr, "steps": steps}
+    value = convert(shrink, "paper", source, **run)
     detour = convert(convert(value, source, middle, **run), middle, target, **run)
     assert detour == pytest.approx(convert(value, source, target, **run))
 
 
-@given(decays, units, units, rates, rates, lengths, lengths)
-def test_a_new_budget_keeps_the_normalized_decay(value, source, target, lr, to_lr, steps, to_steps):
+@given(shrinks, units, units, rates, rates, lengths, lengths)
+def test_a_new_budget_keeps_the_normalized_decay(shrink, source, target, lr, to_lr, steps, to_steps):
+    value = convert(shrink * min(1, to_steps / steps) ** 0.5, "paper", source, lr=lr, steps=steps)
     moved = convert(value, source, target, lr=lr, steps=steps, to_lr=to_lr, to_steps=to_steps)
     before = convert(value, source, "normalized", lr=lr, steps=steps)
     assert convert(moved, target, "normalized", lr=to_lr, steps=to_steps) == pytest.approx(before)
@@ -107,6 +109,15 @@ def test_l2_under_sgd_matches_how_fast_an_idle_weight_falls(momentum):
         (0.1, "l2", "torch", {"optimizer": "sgd"}, "give momentum="),
         (0.1, "l2", "torch", {"optimizer": "sgd", "momentum": 1}, "below 1"),
         (0.1, "normalised", "paper", {}, "did you mean 'normalized'"),
+        *(
+            (0.1, name, "paper", {}, "'keras' for .* 'tensorflow-addons' for")
+            for name in ("TensorFlow", "tf", "tensorflw")
+        ),
+        (5, "paper", "torch", {"lr": 1e-3}, "5 times each weight"),
+        (5, "paper", "paper", {}, "5 times each weight"),
+        (0.1, "timescale", "paper", {}, "10 times each weight"),
+        (2000, "torch", "paper", {"lr": 1e-3}, "2 times each weight"),
+        (30, "normalized", "paper", {"steps": 100}, "3 times each weight"),
         (0.1, "paper", "torch", {"lr": 0}, "lr= must be finite and above 0"),
         (0.1, "paper", "torch", {"lr": "fast"}, "lr= must be a number"),
         (0.1, "paper", "paper", {"keep": "all"}, "keep="),
@@ -138,6 +149,7 @@ def test_command(capsys, line, value):
     ("line", "message"),
     [
         ("0.1 --from torch", "give --lr\n"),
+        ("5 --from paper --lr 1e-3", "check its unit\n"),
         ("0.1 --from paper --to normalized --epochs 3", "give --examples and --batch-size\n"),
         ("0.1 --from l2 --to torch", "give --optimizer sgd and --momentum\n"),
     ],

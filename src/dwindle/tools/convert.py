@@ -1,5 +1,6 @@
 """One weight decay, written in another unit, for another library or for another training budget."""
 
+import contextlib
 import difflib
 import math
 from dataclasses import dataclass, fields, replace
@@ -59,6 +60,12 @@ def convert(
         raise ValueError(f"keep= is 'normalized' or 'timescale', not {keep!r}")
     old = _Run.checked("", lr, steps, epochs, examples, batch_size)
     changes = _Run.checked("to_", to_lr, to_steps, to_epochs, to_examples, to_batch_size)
+    with contextlib.suppress(Missing):
+        if (shrink := old.to_paper(value, "torch" if source == "l2" else source)) > 1:
+            raise ValueError(
+                f"{value:g} as a {source} decay would take {shrink:g} times each weight away in one step: "
+                "check its unit"
+            )
     rebudget = replace(changes, lr=None) != _Run()
     if source == target and (changes == _Run() or (source == "normalized" and (keep == source or not rebudget))):
         return value
@@ -89,7 +96,10 @@ def unit_of(name: str) -> str:
     """The unit that `name`, a unit or a library, stands for."""
     key = str(name).strip().lower().replace("_", "-").replace(" ", "-")
     if key not in _NAMES:
-        hint = "".join(f" (did you mean {near!r}?)" for near in difflib.get_close_matches(key, _NAMES, n=1))
+        near = difflib.get_close_matches(key, _NAMES, n=1)
+        hint = f" (did you mean {near[0]!r}?)" if near else ""
+        if key.startswith(("tensorflow", "tf")) or near == ["tensorflow-addons"]:  # Their units differ by the rate.
+            hint = " (say 'keras' for tf.keras's AdamW, or 'tensorflow-addons' for tfa's)"
         raise ValueError(
             f"unknown unit {name!r}{hint}: use {', '.join(units.UNITS)}, l2, or one of {', '.join(LIBRARIES)}"
         )
@@ -139,18 +149,13 @@ class _Run:
     def from_paper(self, decay: float, unit: str) -> float:
         return units.from_paper(decay, unit, **self._needed(unit))
 
-    def _needed(self, unit: str) -> dict[str, float]:
-        if unit == "torch":
-            if self.lr is None:
-                raise Missing("this conversion depends on the base learning rate: give lr=")
-            return {"lr": self.lr}
-        if unit == "normalized":
-            if self.epochs:
-                return {"steps": self.epochs * self.epoch()}
-            if self.steps is None:
-                raise Missing("the run's length is unknown: give steps=, or epochs=, examples= and batch_size=")
-            return {"steps": self.steps}
-        return {}
+    def _needed(self, unit: str) -> dict[str, float | None]:
+        steps = self.epochs * self.epoch() if unit == "normalized" and self.epochs else self.steps
+        if unit == "torch" and self.lr is None:
+            raise Missing("this conversion depends on the base learning rate: give lr=")
+        if unit == "normalized" and steps is None:
+            raise Missing("the run's length is unknown: give steps=, or epochs=, examples= and batch_size=")
+        return {"lr": self.lr, "steps": steps}
 
 
 def _sgd_momentum(optimizer: str | None, momentum: float | None) -> float:
