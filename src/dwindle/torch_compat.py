@@ -158,3 +158,17 @@ def local_shard(tensor: Any) -> Tensor:
 def is_flattened(param: Tensor) -> bool:
     """Whether FullyShardedDataParallel has made it a part of a flat parameter."""
     return hasattr(param, "_fsdp_flattened")
+
+
+def without_collectives() -> contextlib.AbstractContextManager[object]:
+    """Makes an error of each collective, which the other ranks would take for part of the training."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return contextlib.nullcontext()
+    mode = _require(_find("torch.utils._python_dispatch:TorchDispatchMode"), "step an optimizer on one rank alone")
+
+    def dispatch(self: object, operation: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if "c10d" in operation.namespace:
+            raise RuntimeError("its step talks to other ranks")
+        return operation(*args, **(kwargs or {}))
+
+    return type("Alone", (mode,), {"__torch_dispatch__": dispatch})()

@@ -266,6 +266,28 @@ def test_the_suggested_optax_call_takes_the_same_steps(decay, unit):
     assert train(ours) == pytest.approx(train(make(lambda t: 0.1 * halving(t), 0.3)), rel=1e-5)
 
 
+def test_sgd_is_never_pointed_to_adamw():
+    import optax
+
+    def nesterov(lr, weight_decay):
+        return optax.chain(
+            optax.trace(0.5, True), optax.add_decayed_weights(weight_decay), optax.scale_by_learning_rate(lr)
+        )
+
+    class Halved(dwindle.SGDW):
+        def __init__(self, params, lr, weight_decay):
+            super().__init__(params, lr, 0.8, weight_decay=weight_decay)
+
+        def step(self):
+            self.param_groups[0]["params"][0].grad /= 2  # So that no rule of ours takes the same steps.
+            super().step()
+
+    assert audit(dwindle.SGDW, argument="decay").call == "dwindle.SGDW(params, lr=lr, decay=w)"
+    assert audit(Halved).call == "dwindle.SGDW(params, lr=lr, momentum=0.8, decay=lr * w)"
+    assert audit(dwindle.optax.sgdw, argument="decay").call == "dwindle.optax.sgdw(lr, momentum=0.9, decay=w)"
+    assert audit(nesterov).call == "dwindle.optax.sgdw(lr, momentum=0.5, weight_decay=w)"
+
+
 def test_our_optax_decay_is_the_papers():
     report = audit(dwindle.optax.adamw, argument="decay")
     assert (report.kind, report.convention) == PAPER
@@ -314,6 +336,7 @@ def test_command(capsys):
     ("line", "message"),
     [
         ("torch.optim:Adamw", "cannot import"),
+        ("AdamW", "cannot import*as in torch.optim:AdamW"),
         ("torch.optim", "not a class or a function"),
         ("torch.optim:Adam --set lr=1", "varies lr itself"),
         ("torch.optim:Adam --set momentum=1", "could not run Adam*momentum"),

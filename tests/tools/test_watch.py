@@ -225,6 +225,17 @@ def test_an_optimizer_that_overwrites_its_gradients():
     assert applied(partial(optimi.Adam, triton=False)) == pytest.approx(applied(torch.optim.Adam), rel=0.01)
 
 
+def test_the_optimizer_inside_lightnings_and_timms_wrappers(timm):
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    model = nn.Linear(2, 2, bias=False)
+    optimizer = timm.optim.Lookahead(torch.optim.AdamW(model.parameters(), lr=0.1, weight_decay=0.5))
+    watcher = watch(model, LightningOptimizer(optimizer))
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert watcher.latest[0]["applied"] == pytest.approx(0.05, rel=1e-3)
+
+
 def test_the_optimizer_inside_accelerates_wrapper():
     from accelerate import Accelerator
 

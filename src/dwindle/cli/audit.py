@@ -5,17 +5,18 @@ import ast
 import pkgutil
 import sys
 from functools import partial
-from typing import Any
 
 from dwindle.cli import Answer
 from dwindle.tools.audit.report import audit
+
+_EXAMPLES = "torch.optim:AdamW, dwindle:SGDW or optax:adamw"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "optimizer",
         metavar="MODULE:NAME",
-        help="a class or function to import and run, such as torch.optim:Adam or optax:adamw",
+        help=f"a class or function to import and run, such as {_EXAMPLES}",
     )
     parser.add_argument(
         "--set",
@@ -36,14 +37,14 @@ def run(args: argparse.Namespace) -> Answer:
     try:
         make = pkgutil.resolve_name(args.optimizer)
     except Exception as error:
-        raise ValueError(f"cannot import {args.optimizer!r}, which should be MODULE:NAME: {error}") from error
+        raise ValueError(f"cannot import {args.optimizer!r} ({error}): give MODULE:NAME, as in {_EXAMPLES}") from error
     if not callable(make):
-        raise ValueError(f"{args.optimizer} is not a class or a function: name one, as in torch.optim:Adam")
+        raise ValueError(f"{args.optimizer} is not a class or a function: name one, as in {_EXAMPLES}")
     report = audit(partial(make, **settings), argument=args.argument)
     return Answer(report.as_dict(), str(report))
 
 
-def _setting(text: str) -> tuple[str, Any]:
+def _setting(text: str) -> tuple[str, object]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")

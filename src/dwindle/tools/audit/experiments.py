@@ -3,28 +3,52 @@
 Each compares twins: the optimizer with its decay and without, given the same gradients.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import reduce
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 Array = np.ndarray
+Rule = tuple[str, dict[str, object]]
 Step = Callable[[Array, Array], Array]  # From weights and a gradient to new weights, all in float64.
+
+# A rate and a decay that differ in both, and a schedule that tells η from η². The effects are far above
+# float32's rounding, and the steps are enough for momentum, RAdam's warmup and a lookahead to show.
+SETTINGS = ((0.05, 0.2), (0.02, 0.1))
+SCHEDULE = (1.0, 1.0, 0.5, 0.75, 0.25, 1.0, 0.5, 0.75)
+# Stands for no decay. At exactly 0, LAMB and LARS switch their trust ratio off too.
+OFF = 1e-20
+
+_random = np.random.default_rng(0)
+WEIGHTS = _random.normal(0, 0.1, (8, 8)).astype(np.float32).astype(float)
+# As large as the L2 term, so that it changes signs, and too small to be clipped.
+GRADIENTS = _random.normal(0, 0.02, (len(SCHEDULE), 8, 8))
+
+
+class Trial(NamedTuple):
+    """A new optimizer built at `lr`, whose rate at step t is lr·schedule[t]. No decay means its default."""
+
+    lr: float
+    decay: float | None
+    weights: Array = WEIGHTS
+    schedule: Sequence[float] = SCHEDULE
+    dtype: str = "float32"
 
 
 class Subject(Protocol):
     """An optimizer under test."""
 
-    def start(
-        self,
-        weights: Array,
-        lr: float,
-        decay: float | None,
-        schedule: Sequence[float],
-        dtype: str = "float32",
-    ) -> AbstractContextManager[Step]:
-        """A new optimizer built at `lr`, whose rate at step t is lr·schedule[t]. No decay means its default."""
+    def start(self, trial: Trial) -> AbstractContextManager[Step]: ...
+
+    def settings(self, decay: float | None) -> Mapping[str, object]:
+        """The settings that a new optimizer shows."""
+        return {}
+
+    def rule(self) -> Rule | None:
+        """The dwindle class, and its settings other than defaults, that takes the same steps without decay."""
+        return None
 
 
 class Scaling(NamedTuple):
@@ -64,23 +88,10 @@ class Finding(NamedTuple):
     remark: str | None = None  # What was seen, where the kind does not say it.
 
 
-# A rate and a decay that differ in both, and a schedule that tells η from η². The effects are far above
-# float32's rounding, and the steps are enough for momentum, RAdam's warmup and a lookahead to show.
-SETTINGS = ((0.05, 0.2), (0.02, 0.1))
-SCHEDULE = (1.0, 1.0, 0.5, 0.75, 0.25, 1.0, 0.5, 0.75)
-# Stands for no decay. At exactly 0, LAMB and LARS switch their trust ratio off too.
-OFF = 1e-20
-
-_random = np.random.default_rng(0)
-WEIGHTS = _random.normal(0, 0.1, (8, 8)).astype(np.float32).astype(float)
-# As large as the L2 term, so that it changes signs, and too small to be clipped.
-GRADIENTS = _random.normal(0, 0.02, (len(SCHEDULE), 8, 8))
-
-
 def trajectory(subject: Subject, lr: float, decay: float | None, l2: float = 0.0) -> Array:
     """The weights before the first step and after each, with l2·θ added to the gradients by hand."""
     path = [WEIGHTS]
-    with subject.start(WEIGHTS, lr, decay, SCHEDULE) as step:
+    with subject.start(Trial(lr, decay)) as step:
         path.extend(step(path[-1], gradient + l2 * path[-1]) for gradient in GRADIENTS)
     return np.array(path)
 
@@ -125,7 +136,7 @@ def classify(subject: Subject) -> Finding:
 def _undecayed_steps(subject: Subject, paths: Array) -> Iterator[list[Array]]:
     """Where a twin without decay goes in one step, when it is put at each point of the paths in turn."""
     for (lr, _), path in zip(SETTINGS, paths, strict=True):
-        with subject.start(WEIGHTS, lr, OFF, SCHEDULE) as step:
+        with subject.start(Trial(lr, OFF)) as step:
             yield [step(weights, gradient) for weights, gradient in zip(path[:-1], GRADIENTS, strict=True)]
 
 
@@ -151,28 +162,35 @@ def _lasts(subject: Subject, end: Array, removed: Array) -> bool:
     return bool(abs(np.vdot(gap, removed) / np.vdot(removed, removed) - 1) < 0.1)
 
 
+def sgd_momentum(subject: Subject) -> float | None:
+    """The momentum of an optimizer whose steps are in proportion to its gradients, or None if it is adaptive."""
+    moves = []
+    for size in (1, 4):
+        with subject.start(Trial(SETTINGS[0][0], OFF, schedule=(1.0, 1.0, 1.0))) as step:
+            moves.append(np.array([step(WEIGHTS, kick * GRADIENTS[0]) - WEIGHTS for kick in (size, 0, 0)]))
+    _, second, third = large = moves[1]
+    if not agree(4 * moves[0], large, large):
+        return None
+    return round(float(np.vdot(third, second) / np.vdot(second, second)), 3) if second.any() else 0.0
+
+
 def kept_in_bfloat16(subject: Subject, shrink: Shrink) -> float:
     """The part of a shrink of 1e-4 a step that reaches idle bfloat16 weights of 1."""
-    ones = np.ones((64, 64))
-    return _kept(subject, shrink, ones, np.zeros((200, *ones.shape)), 1e-3, 1e-4, "bfloat16")
+    trial = Trial(1e-3, None, np.ones((64, 64)), [1.0] * 200, "bfloat16")
+    return _kept(subject, trial, np.zeros((200, 64, 64)), shrink, 1e-4)
 
 
 def kept_at_rate(subject: Subject, shrink: Shrink, lr: float) -> float:
     """The part of a shrink of 0.01·lr that reaches float32 weights under noisy gradients."""
     random = np.random.default_rng(0)
-    weights = random.normal(0, 0.02, (128, 128)).astype(np.float32).astype(float)
-    return _kept(subject, shrink, weights, random.normal(0, 1, (80, 128, 128)), lr, 0.01 * lr, "float32")
+    trial = Trial(lr, None, random.normal(0, 0.02, (128, 128)).astype(np.float32).astype(float), [1.0] * 80)
+    return _kept(subject, trial, random.normal(0, 1, (80, 128, 128)), shrink, 0.01 * lr)
 
 
-def _kept(
-    subject: Subject, shrink: Shrink, start: Array, gradients: Array, lr: float, size: float, dtype: str
-) -> float:
-    ends = []
-    for decay in (OFF, size / shrink.size(lr, 1.0)):
-        weights = start
-        with subject.start(start, lr, decay, [1.0] * len(gradients), dtype) as step:
-            for gradient in gradients:
-                weights = step(weights, gradient)
-        ends.append(weights)
+def _kept(subject: Subject, trial: Trial, gradients: Array, shrink: Shrink, size: float) -> float:
+    start, ends = trial.weights, []
+    for decay in (OFF, size / shrink.size(trial.lr, 1.0)):
+        with subject.start(trial._replace(decay=decay)) as step:
+            ends.append(reduce(step, gradients, start))
     asked = 1 - (1 - size) ** len(gradients)
     return float(np.vdot(ends[0] - ends[1], start) / np.vdot(start, start) / asked)

@@ -23,7 +23,7 @@ _NO_ARGUMENT = Finding("none", remark="it takes no weight_decay (--argument, or 
 _ORDERS = {"beside": "", "after": ", applied after the update", "division": ", as a division by 1 + shrink"}
 
 
-def audit(make: Callable[..., Any], *, argument: str | None = None) -> "Audit":
+def audit(make: Callable[..., object], *, argument: str | None = None) -> "Audit":
     """Run the optimizer that `make(params, lr=, weight_decay=)` builds, and say what its decay does.
 
     `make` may also be an optax factory, which takes no parameters. The rate may be called `learning_rate`.
@@ -52,7 +52,7 @@ class Audit:
         self._rate = "learning_rate" if "learning_rate" in self._parameters else "lr"
         try:
             self._optax = self._builds_optax()
-            self._subject: Any = _subject(self._build, self._optax)
+            self._subject = _subject(self._build, self._optax)
             finding = experiments.classify(self._subject)
         except TypeError as error:
             if argument or "unexpected keyword argument 'weight_decay'" not in str(error):
@@ -81,8 +81,7 @@ class Audit:
         declared = getattr(self._parameters.get(self._argument), "default", None)
         with contextlib.suppress(TypeError):  # The decay is a required argument.
             paths = {lr: experiments.trajectory(self._subject, lr, None) for lr, _ in SETTINGS}
-            group = {} if self._optax else self._subject.group(None)
-            for decay in (group.get("weight_decay"), declared, 0.0):
+            for decay in (self._subject.settings(None).get("weight_decay"), declared, 0.0):
                 if isinstance(decay, int | float) and all(
                     (experiments.trajectory(self._subject, lr, decay) == path).all() for lr, path in paths.items()
                 ):
@@ -104,20 +103,20 @@ class Audit:
         """The dwindle call with the same decay, in terms of the audited optimizer's `lr` and decay `w`."""
         if self.kind in ("none", "other") or (self._shrink and self._shrink.scaling.b == 0):
             return None
-        name, settings = (self._rule[0], dict(self._rule[1])) if self._rule else ("Adam", {})
         if self._shrink is None:  # What L2 does depends on the rule, so the rule must be the same.
-            return _call(name, {**settings, "l2": "w"}) if self._rule else None
+            return _call(self._rule[0], self._rule[1] | {"l2": "w"}) if self._rule else None
+        name, shape = self._rule or self._nearest_rule()
+        settings = dict(shape)
         scaling, factor = self._shrink.scaling, self._shrink.factor
-        torch_unit = name == "Adam" and scaling.a > 0
+        torch_unit = (name == "Adam" or self._optax) and scaling.a > 0
         terms = [f"{factor:g}"] * (factor != 1) + ["lr"] * (scaling.a - torch_unit) + ["w"]
         settings["weight_decay" if torch_unit else "decay"] = " * ".join(terms)
         if scaling.b == 2:
             settings["corrected_decay"] = True
-        if self._optax:
-            return f"dwindle.optax.adamw(lr, {_keywords(settings)})"
-        return _call("AdamW" if name == "Adam" else name, settings)
+        name = "AdamW" if name == "Adam" else name
+        return _call(f"optax.{name.lower()}", settings, "lr") if self._optax else _call(name, settings)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         names = ("kind", "convention", "shrink", "default", "bfloat16", "small_rates", "call")
         return {name: getattr(self, name) for name in names}
 
@@ -144,10 +143,14 @@ class Audit:
         return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
 
     @cached_property
-    def _rule(self) -> tuple[str, dict[str, Any]] | None:
-        return None if self._optax else self._subject.rule()
+    def _rule(self) -> experiments.Rule | None:
+        return self._subject.rule()
 
-    def _build(self, params: Any, lr: Any, weight_decay: float | None = None) -> Any:
+    def _nearest_rule(self) -> experiments.Rule:
+        momentum = experiments.sgd_momentum(self._subject)
+        return ("Adam", {}) if momentum is None else ("SGDW", {"momentum": momentum})
+
+    def _build(self, params: object, lr: object, weight_decay: float | None = None) -> Any:
         decay = {} if weight_decay is None else {self._argument: weight_decay}
         return self._make(*[params] * self._takes_params, **{self._rate: lr}, **decay)
 
@@ -185,12 +188,8 @@ def _subject(make: Callable[..., Any], optax: bool) -> experiments.Subject:
     return TorchSubject(make)
 
 
-def _call(name: str, settings: Mapping[str, Any]) -> str:
-    return f"dwindle.{name}(params, lr=lr, {_keywords(settings)})"
-
-
-def _keywords(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
+def _call(name: str, settings: Mapping[str, object], arguments: str = "params, lr=lr") -> str:
+    return f"dwindle.{name}({arguments}, {', '.join(f'{key}={value}' for key, value in settings.items())})"
 
 
 def _percent(part: float | None) -> str:

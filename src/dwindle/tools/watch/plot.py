@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+
+from dwindle.tools.watch.reading import Row
 
 try:
     from matplotlib import colormaps
@@ -19,7 +20,7 @@ _PANELS = (
 )
 
 
-def draw(history: Sequence[dict[str, Any]], patterns: str | Iterable[str] | None) -> Figure:
+def draw(history: Sequence[Row], patterns: str | Iterable[str] | None) -> Figure:
     if not history:
         raise ValueError("there is no reading to plot yet: the first comes with the optimizer's next step")
     layers = defaultdict(list)

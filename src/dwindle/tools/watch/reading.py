@@ -19,7 +19,7 @@ from dwindle.tools.watch.replay import Layer, Replayer, local, real, sample, set
 
 Row = dict[str, Any]
 
-_RULES: dict[str, Any] = {  # Those whose equilibrium is known.
+_RULES: dict[str, type | tuple[type, ...]] = {  # Those whose equilibrium is known.
     "Adam": torch.optim.Adam,
     "RAdam": torch.optim.RAdam,
     "RMSprop": torch.optim.RMSprop,
@@ -27,7 +27,7 @@ _RULES: dict[str, Any] = {  # Those whose equilibrium is known.
 }
 
 
-class _Plan(NamedTuple):
+class _Asked(NamedTuple):
     """What a group's settings ask of one step."""
 
     lr: float
@@ -38,7 +38,7 @@ class _Plan(NamedTuple):
     nesterov: bool
 
 
-class Before:
+class StepStart:
     """What a reading keeps from the start of its step. Close `hooks` when the step has ended."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -82,26 +82,26 @@ class Reader:
         self._totals: dict[str, tuple[float, float]] = {}
         self._replayable = True
 
-    def read(self, before: Before) -> list[Row]:
-        places = {p: i for i, group in enumerate(self._optimizer.param_groups) for p in group["params"]}
-        names = {p: name for name, p in self._model.named_parameters() if p in before.weights}
-        replayer = Replayer(self._optimizer, before.settings)
-        plans = [self._plan(replayer, before, index) for index in range(len(before.settings))]
-        decayed = [p for p in names if plans[places[p]].shrink != 0]
-        layers = [Layer(p, places[p], g) for p in decayed if (g := before.gradient(p)) is not None]
-        momenta = [plan.momentum * (plan.kind == "l2") for plan in plans]
+    def read(self, start: StepStart) -> list[Row]:
+        group_of = {p: i for i, group in enumerate(self._optimizer.param_groups) for p in group["params"]}
+        names = {p: name for name, p in self._model.named_parameters() if p in start.weights}
+        replayer = Replayer(self._optimizer, start.settings)
+        asked = [self._asked(replayer, start, index) for index in range(len(start.settings))]
+        decayed = [p for p in names if asked[group_of[p]].shrink != 0]
+        layers = [Layer(p, group_of[p], g) for p in decayed if (g := start.gradient(p)) is not None]
+        momenta = [group.momentum * (group.kind == "l2") for group in asked]
         applied = self._on_a_copy(lambda: replayer.shrinks(layers, momenta)) or {}
         stepped = {layer.p for layer in layers}
         return [
-            self._row(name, p, before.weights[p], plans[places[p]], applied.get(p) if p in stepped else 0.0)
+            self._row(name, p, start.weights[p], asked[group_of[p]], applied.get(p) if p in stepped else 0.0)
             for p, name in names.items()
         ]
 
-    def _plan(self, replayer: Replayer, before: Before, index: int) -> _Plan:
-        group = before.settings[index]
+    def _asked(self, replayer: Replayer, start: StepStart, index: int) -> _Asked:
+        group = start.settings[index]
         lr, decay = float(group.get("lr") or 0), float(group.get("weight_decay") or 0)
-        if before.described:
-            row = before.described[index]
+        if start.described:
+            row = start.described[index]
             lr, kind = row["lr"], row["kind"]
             rule = next((name for name, classes in _RULES.items() if isinstance(self._optimizer, classes)), None)
             shrink = lr * row["l2"] if kind == "l2" else row["shrink"] or 0.0
@@ -120,35 +120,35 @@ class Reader:
         momentum = float((betas[0] if betas else group.get("beta1", group.get("momentum"))) or 0)
         if group.get("cautious_decay"):
             rule = None  # The theory has every weight shrink.
-        return _Plan(lr, shrink, kind, rule, momentum if momentum < 1 else 0.0, bool(group.get("nesterov")))
+        return _Asked(lr, shrink, kind, rule, momentum if momentum < 1 else 0.0, bool(group.get("nesterov")))
 
-    def _row(self, name: str, p: Tensor, old: Tensor, plan: _Plan, applied: float | None) -> Row:
+    def _row(self, name: str, p: Tensor, old: Tensor, asked: _Asked, applied: float | None) -> Row:
         if applied is not None and not math.isfinite(applied):
             applied = None  # No fraction can be taken of weights that are all zero.
         total_applied, total_asked = self._totals.get(name, (0.0, 0.0))
-        if applied is not None and plan.shrink is not None:
-            total_applied, total_asked = self._totals[name] = total_applied + applied, total_asked + plan.shrink
+        if applied is not None and asked.shrink is not None:
+            total_applied, total_asked = self._totals[name] = total_applied + applied, total_asked + asked.shrink
         weights = local(p)
         wide = torch.promote_types(weights.dtype, torch.float32)
         row: Row = {
             "layer": name,
             "norm": float(torch.linalg.vector_norm(weights, dtype=wide)),
             "equilibrium_norm": None,
-            "asked": plan.shrink,
+            "asked": asked.shrink,
             "applied": applied,
             "mean_ratio": total_applied / total_asked if total_asked else None,
             "turn": _turn(real(old), real(sample(p))),
             "equilibrium_turn": None,
         }
         # What L2 amounts to depends on the gradients, so there the measured shrink goes into the formula.
-        shrink = (applied if plan.kind == "l2" else plan.shrink) or 0.0
-        if p.ndim > 1 and shrink > 0 and plan.rule in _RULES and plan.kind not in ("other", "none"):
-            row["equilibrium_turn"] = equilibrium.turn(shrink, plan.momentum, plan.nesterov)
-            if plan.kind == "decoupled" and plan.rule in ("Adam", "RAdam"):
-                row["equilibrium_norm"] = equilibrium.adam_norm(plan.lr, shrink, weights.numel())
+        shrink = (applied if asked.kind == "l2" else asked.shrink) or 0.0
+        if p.ndim > 1 and shrink > 0 and asked.rule in _RULES and asked.kind not in ("other", "none"):
+            row["equilibrium_turn"] = equilibrium.turn(shrink, asked.momentum, asked.nesterov)
+            if asked.kind == "decoupled" and asked.rule in ("Adam", "RAdam"):
+                row["equilibrium_norm"] = equilibrium.adam_norm(asked.lr, shrink, weights.numel())
         return row
 
-    def _on_a_copy(self, measure: Callable[[], Any]) -> Any:
+    def _on_a_copy[T](self, measure: Callable[[], T]) -> T | None:
         """The result of `measure`, or None if the optimizer cannot step as a copy: training must go on."""
         if self._replayable:
             try:

@@ -4,22 +4,21 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass, transform_subclass
 
 from dwindle.optim import shards
 from dwindle.optim.base import Optimizer as DwindleOptimizer
 from dwindle.tools.audit.experiments import OFF
-from dwindle.tools.audit.torch_subject import TorchSubject, sandbox, set_rate
+from dwindle.tools.audit.torch_subject import Settings, TorchSubject, sandbox, set_rate
 
 SAMPLE = 2**15  # About this many elements stand for a layer.
 _LEFT_OUT = ("step", "grad_scale", "found_inf")  # What a scheduler and GradScaler set on the real optimizer.
 
-Group = dict[str, Any]
+State = dict[Tensor, dict[str, object]]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -29,8 +28,10 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """A copy."""
-    if is_traceable_wrapper_subclass(tensor := local(tensor)):  # torchao's state has no clone().
-        return transform_subclass(tensor, lambda _, inner: whole(inner))
+    if hasattr(tensor := local(tensor), "__tensor_flatten__"):  # torchao's state has no clone().
+        names, context = tensor.__tensor_flatten__()
+        parts = {name: whole(getattr(tensor, name)) for name in names}
+        return tensor.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined]
     return tensor.to_dense().clone()
 
 
@@ -46,7 +47,7 @@ def real(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def settings_of(group: Group) -> Group:
+def settings_of(group: Settings) -> Settings:
     """A group's settings as they are now. A rate or a clock in a tensor changes in place."""
     return {
         key: value.detach().clone() if torch.is_tensor(value) and value.numel() == 1 else value
@@ -64,13 +65,13 @@ class Layer(NamedTuple):
 class Replayer:
     """Takes steps on copies of `optimizer`, with `settings` for its groups."""
 
-    def __init__(self, optimizer: Optimizer, settings: Sequence[Group]) -> None:
+    def __init__(self, optimizer: Optimizer, settings: Sequence[Settings]) -> None:
         self.optimizer, self.settings = optimizer, settings
         # Where the optimizer refers to weights or state of its own accord, a copy gets this in their place.
         nothing = torch.empty(0)
         held = [p for group in optimizer.param_groups for p in group["params"]]
         held += [t for state in optimizer.state.values() for t in _values(state) if torch.is_tensor(t)]
-        self._stand_ins: dict[int, Any] = dict.fromkeys(map(id, held), nothing)
+        self._stand_ins: dict[int, object] = dict.fromkeys(map(id, held), nothing)
         self._clip = 1.0
         if isinstance(optimizer, DwindleOptimizer) and optimizer.grad_norm is not None:
             # A copy sees too few gradients to find the norm, and must not ask other ranks for theirs.
@@ -119,7 +120,7 @@ class Replayer:
     ) -> list[list[Tensor]]:
         """Each layer's weights after each step. At most the first step has decay."""
         groups = {i: {**self._own_settings(i), "params": []} for i in sorted({x.group for x in layers})}
-        state: dict[Tensor, Any] = {}
+        state: State = {}
         copies: dict[int, Tensor] = {}
         for p, index, _ in layers:
             twin: Tensor = torch.nn.Parameter(take(p))
@@ -143,7 +144,7 @@ class Replayer:
                     path.append(real(whole(twin)))
         return paths
 
-    def _copy(self, groups: dict[int, Group], state: dict[Tensor, Any], params: dict[int, Tensor]) -> Optimizer:
+    def _copy(self, groups: dict[int, Settings], state: State, params: dict[int, Tensor]) -> Optimizer:
         """The optimizer, without its hooks, on other parameters. It shares nothing with the original."""
         source, cls = self.optimizer, type(self.optimizer)
         # Optimizer.__getstate__ drops the attributes that most subclasses need for a step.
@@ -151,11 +152,12 @@ class Replayer:
         attributes = {k: v for k, v in attributes.items() if k not in _LEFT_OUT and not k.endswith("_hooks")}
         memo = self._stand_ins | params | {id(source.param_groups[i]): group for i, group in groups.items()}
         twin = memo[id(source)] = cls.__new__(cls)
-        memo |= {id(source.param_groups): list(groups.values()), id(source.state): defaultdict(dict, state)}
+        twin_state: State = defaultdict(dict, state)
+        memo |= {id(source.param_groups): list(groups.values()), id(source.state): twin_state}
         twin.__setstate__(copy.deepcopy(attributes, memo))
         return twin
 
-    def _own_settings(self, index: int) -> Group:
+    def _own_settings(self, index: int) -> Settings:
         return copy.deepcopy(self.settings[index], dict(self._stand_ins))
 
     def _is_elementwise(self, p: Tensor) -> bool:
@@ -168,5 +170,5 @@ class Replayer:
         )
 
 
-def _values(state: Any) -> list[Any]:
+def _values(state: object) -> list[object]:
     return list(state.values()) if isinstance(state, dict) else [state]

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Callable, Iterable
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from dwindle import checks
-from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
+from dwindle.optim.base import Optimizer as DwindleOptimizer
+from dwindle.optim.wrappers import unwrapped
 from dwindle.text import table
-from dwindle.tools.watch.reading import Before, Reader, Row
+from dwindle.tools.watch.reading import Reader, Row, StepStart
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Where Accelerate, Lightning, torch's ZeRO and timm's Lookahead keep the optimizer that takes the steps.
-_INNER = ("optimizer", "optim", "_base_optimizer")
+Log = Callable[[dict[str, float]], object]
 
 
 def watch(
@@ -26,7 +26,7 @@ def watch(
     optimizer: Optimizer,
     *,
     every: int = 500,
-    log: Callable[[dict[str, float]], object] | None = None,
+    log: Log | None = None,
 ) -> "Watch":
     """Take a reading of each layer at the optimizer's next step, and then at every `every` steps.
 
@@ -37,8 +37,7 @@ def watch(
     every = checks.whole("every", every, low=1)
     if log is not None and not callable(log):
         raise TypeError(f"log is {log!r}, but must be a function that takes a dict, such as print or wandb.log")
-    while inner := [x for name in _INNER if isinstance(x := getattr(optimizer, name, None), Optimizer)]:
-        optimizer = inner[0]
+    optimizer = unwrapped(optimizer)
     held = {p for group in optimizer.param_groups for p in group["params"]}
     if held and held.isdisjoint(model.parameters()):
         raise ValueError("the optimizer holds none of this model's parameters")
@@ -48,13 +47,13 @@ def watch(
 class Watch:
     """The readings so far. `history` has one row for each layer and reading; printing shows the latest."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, every: int, log: Callable[..., Any] | None):
+    def __init__(self, model: nn.Module, optimizer: Optimizer, every: int, log: Log | None) -> None:
         self.history: list[Row] = []
         self.latest: list[Row] = []
         self.step = 0
         self._reader, self._every, self._log = Reader(model, optimizer), every, log
         self._stepping = False
-        self._before: Before | None = None
+        self._start: StepStart | None = None
         begin, end = self._begin, self._end
         if not isinstance(optimizer, DwindleOptimizer):  # Ours hide their whole step from torch.compile.
             begin, end = torch.compiler.disable(begin), torch.compiler.disable(end)
@@ -102,27 +101,27 @@ class Watch:
         if self.step and (self.step + 1) % self._every:
             return
         self._forget()  # What a step that raised has left.
-        self._before = Before(optimizer)
+        self._start = StepStart(optimizer)
 
     def _end(self, optimizer: Optimizer, *_: object) -> None:
         if not self._stepping:  # A subclass that calls its parent's step fires the hooks twice.
             return
         self._stepping = False
-        before = self._before
+        start = self._start
         self._forget()
-        if before and _skipped(optimizer):  # Not counted, so that the next step gives the reading.
+        if start and _skipped(optimizer):  # Not counted, so that the next step gives the reading.
             return
         self.step += 1
-        if before:
-            self.latest = [{"step": self.step, **row} for row in self._reader.read(before)]
+        if start:
+            self.latest = [{"step": self.step, **row} for row in self._reader.read(start)]
             self.history += self.latest
             if self._log:
                 self._log(self.metrics())
 
     def _forget(self) -> None:
-        if self._before:
-            self._before.hooks.close()
-        self._before = None
+        if self._start:
+            self._start.hooks.close()
+        self._start = None
 
 
 def _skipped(optimizer: Optimizer) -> bool:
