@@ -25,7 +25,7 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "tools": PLAIN | TORCH | JAX | {"optim", "torch_compat", "numpy"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
-    "__init__": PLAIN | {"optim", "optax", "tools"},
+    "__init__": PLAIN | {"hosts", "optim", "optax", "tools"},
     "__main__": {"cli"},
 }
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dwindle.hosts.trainer import for_trainer as for_trainer
     from dwindle.optim.adam import Adam as Adam
     from dwindle.optim.adam import AdamW as AdamW
     from dwindle.optim.adam import AdamWR as AdamWR
@@ -29,6 +30,7 @@ _PUBLIC = {
     "optim.sgd": ("SGD", "SGDW", "SGDWR"),
     "optim.family": ("Adagrad", "NAdam", "RAdam", "RMSprop"),
     "optim.export": ("full_weights", "to_torch"),
+    "hosts.trainer": ("for_trainer",),
     "schedules": ("cosine", "restarts", "step_drop"),
     "tools.convert": ("convert",),
     "tools.audit.report": ("audit",),

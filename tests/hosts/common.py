@@ -1,9 +1,14 @@
 """A small regression that every host trains."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
 
+import dwindle
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 LR = 1e-2
 ROWS = 12  # In a batch. One, two, three or four ranks can share it evenly.
 FORMATS = {
@@ -48,6 +53,14 @@ def train(model, optimizer, steps, share=(0, 1), clip=None, scheduler=None):
         if scheduler:
             scheduler.step()
     return norm
+
+
+def as_configured():
+    """Three steps on the first batch, with the optimizer that the examples' configuration files describe."""
+    model, schedule = network(), dwindle.cosine(1000, warmup=10)
+    settings = {"lr": 3e-3, "betas": (0.9, 0.95), "timescale": 2000, "moments": "compact"}
+    train(model, dwindle.AdamW(model.parameters(), schedule=schedule, **settings), [0, 0, 0])
+    return model
 
 
 def whole(tensor):

@@ -5,14 +5,12 @@ import io
 import re
 import runpy
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
-from hosts.common import THIRD_PARTY_WARNINGS
+from hosts.common import EXAMPLES, THIRD_PARTY_WARNINGS
 from hosts.ranks import Ranks
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 SCOPES = []  # Freeing a gloo group just after its last collective can deadlock inside torch.
 
 

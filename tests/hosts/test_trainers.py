@@ -8,9 +8,11 @@ import torch
 import transformers
 from accelerate import Accelerator
 from hosts.common import (
+    EXAMPLES,
     FORMATS,
     LR,
     THIRD_PARTY_WARNINGS,
+    as_configured,
     assert_near,
     assert_same,
     batch,
@@ -19,16 +21,18 @@ from hosts.common import (
     train,
     weights,
 )
+from hosts.hugging_face import HALFWAY, STEPS, assert_same_run, fit, tiny_gpt2
 from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.loggers import CSVLogger
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 
 import dwindle
+from dwindle.hosts.lightning import LearningRateMonitor
 
 pytestmark = THIRD_PARTY_WARNINGS
 
-STEPS, HALFWAY = 6, 3
 TORCH = partial(torch.optim.AdamW, lr=LR, weight_decay=0.5)
 OURS = partial(dwindle.AdamW, lr=LR, weight_decay=0.5)
 RESTARTS = partial(dwindle.AdamWR, lr=LR, normalized_decay=0.02, first_cycle=2)
@@ -42,27 +46,6 @@ class ByHand(torch.optim.AdamW):
         length, eta = [(2, 1), (2, 0.5), (4, 1), (4, 0.85355339), (4, 0.5), (4, 0.14644661)][done]
         self.param_groups[0].update(lr=LR * eta, weight_decay=0.02 / length**0.5 / LR)
         return super().step(closure)
-
-
-def tiny_gpt2(dtype):
-    torch.manual_seed(0)
-    config = transformers.GPT2Config(
-        vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
-    )
-    return transformers.GPT2LMHeadModel(config).to(dtype)
-
-
-def fit(model, folder, resume=None, settings=(), **optimizer):
-    """Train with the Trainer, and return its losses."""
-    tokens = torch.randint(32, (2 * STEPS, 8), generator=torch.Generator().manual_seed(0))
-    defaults = {"max_steps": STEPS, "save_steps": HALFWAY, "logging_steps": 1, "per_device_train_batch_size": 2}
-    arguments = transformers.TrainingArguments(
-        folder, use_cpu=True, report_to="none", disable_tqdm=True, **defaults | dict(settings)
-    )
-    data = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, **optimizer)
-    trainer.train(resume_from_checkpoint=resume and str(resume))
-    return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
 
 
 # Each host trains from the start, saving halfway, or from what was saved. It returns its last losses and its weights.
@@ -120,12 +103,6 @@ def pytorch_lightning(make, folder, dtype=torch.float32, resume=False):
 @pytest.fixture(params=[hugging_face, accelerate, pytorch_lightning])
 def host(request):
     return request.param
-
-
-def assert_same_run(a, b):
-    assert_near(a[0], b[0])
-    # Adam scales up a gradient that is only rounding noise, such as that of the attention keys' bias.
-    assert ((a[1] - b[1]).abs() > 2e-6).float().mean() < 0.01
 
 
 def test_torchs_run_is_matched_in_any_unit_and_resumed(host, tmp_path):
@@ -254,7 +231,43 @@ def test_a_backbone_that_lightning_thaws_decays_as_in_torch():
     assert_near(run(partial(dwindle.AdamW, lr=LR, decay=0.5 * LR)), run(TORCH))
 
 
-@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+def test_our_monitor_logs_the_rate_in_use(tmp_path, interval):
+    def run(make, monitor):
+        module = Regression()
+        module.configure_optimizers = lambda: make(module.parameters())
+        settings = QUIET | {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1, "enable_checkpointing": False}
+        lightning.Trainer(max_epochs=STEPS, callbacks=monitor, **settings).fit(module)
+        return weights(module)
+
+    monitor = LearningRateMonitor(interval)
+    assert_near(run(RESTARTS, monitor), run(ByHand, None))
+    etas = [1, 0.5, 1, 0.85355339, 0.5, 0.14644661]
+    assert monitor.lrs == {"lr-AdamWR": pytest.approx([LR * eta for eta in etas])}
+
+
+OLD_JSONARGPARSE = pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
+
+
+@OLD_JSONARGPARSE
+def test_lightning_builds_the_example_from_its_configuration(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    monkeypatch.chdir(tmp_path)
+    flags = ["fit", f"--config={EXAMPLES / 'lightning.yaml'}", "--trainer.max_epochs=3"]
+    settings = {
+        "trainer_defaults": QUIET
+        | {"logger": {"class_path": "CSVLogger", "init_args": {"save_dir": "."}}, "log_every_n_steps": 1},
+        "seed_everything_default": False,
+    }
+    first = LightningCLI(Regression, args=flags, **settings)
+    again = LightningCLI(Regression, args=["fit", f"--config={first.trainer.log_dir}/config.yaml"], **settings)
+    for cli in (first, again):
+        assert_same(weights(cli.model), weights(as_configured()))
+        assert cli.trainer.callback_metrics["lr-AdamW"] == pytest.approx(3e-3 * 2 / 10)
+    torch.load(first.trainer.checkpoint_callback.best_model_path, weights_only=True)
+
+
+@OLD_JSONARGPARSE
 @pytest.mark.parametrize(
     ("name", "options"),
     [

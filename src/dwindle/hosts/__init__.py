@@ -1,0 +1,1 @@
+"""The way into trainers that need more than a change of class. Each file imports only its own host."""
