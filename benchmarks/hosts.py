@@ -1,6 +1,6 @@
 """Times dwindle inside its hosts, and writes results/hosts.csv.
 
-    python benchmarks/hosts.py [fsdp2] [optax] [lora] [full]
+    python benchmarks/hosts.py [fsdp2] [deepspeed] [optax] [lora] [full]
 
 The contenders take turns, and each figure is a median.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from models import MODELS
-from step import race
+from step import parameters, race
 from torch import nn
 
 import dwindle
@@ -34,7 +34,7 @@ TORCH_FUSED = partial(torch.optim.AdamW, fused=True)
 def warmed_race(calls, seconds, before=lambda: None):
     for call in calls.values():
         call()
-    return race({name: (call, before) for name, call in calls.items()}, "cpu", seconds)
+    return dict(zip(calls, race([(call, before) for call in calls.values()], "cpu", seconds), strict=True))
 
 
 def fsdp2():
@@ -79,6 +79,27 @@ def fsdp2_cases(name):
         races = [warmed_race(calls, 0, dist.barrier) for _ in range(7)]
         cases[case] = {who: statistics.median(times[who] for times in races) for who in calls}
     return cases
+
+
+def deepspeed():
+    """DeepSpeed's own optimizer for offloading. It compiles on first use, with ninja and a C++ compiler."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    def flat(name):  # As ZeRO hands a group over.
+        param = nn.Parameter(nn.utils.parameters_to_vector(parameters(name, "cpu")).detach())
+        param.grad = param.detach().flip(0)
+        return [param]
+
+    kinds = {
+        "DeepSpeedCPUAdam": partial(DeepSpeedCPUAdam, weight_decay=0.01),
+        "dwindle": dwindle.AdamW,
+        "dwindle, compact": partial(dwindle.AdamW, moments="compact"),
+    }
+    cases = {name: partial(parameters, name, "cpu") for name in SHAPES}
+    cases |= {f"{name}, flat": partial(flat, name) for name in SHAPES}
+    return {
+        case: warmed_race({who: kind(make()).step for who, kind in kinds.items()}, 3) for case, make in cases.items()
+    }
 
 
 def optax():
@@ -131,7 +152,13 @@ def fine_tune(lora, rounds=7):
     return {case: {who: 1e3 * statistics.median(t[1:]) for who, t in each.items()} for case, each in times.items()}
 
 
-JOBS = {"fsdp2": fsdp2, "optax": optax, "lora": partial(fine_tune, True), "full": partial(fine_tune, False)}
+JOBS = {
+    "fsdp2": fsdp2,
+    "deepspeed": deepspeed,
+    "optax": optax,
+    "lora": partial(fine_tune, True),
+    "full": partial(fine_tune, False),
+}
 
 
 def main():

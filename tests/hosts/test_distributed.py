@@ -20,7 +20,13 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -44,11 +50,15 @@ def ddp(model):
     return DistributedDataParallel(model), my_share()
 
 
-def fsdp2(model, mesh=None):
+def fsdp2(model, mesh=None, **policies):
     mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[0], model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **policies)
     return model, my_share()
+
+
+def fsdp2_offloaded(model):
+    return fsdp2(model, offload_policy=CPUOffloadPolicy(pin_memory=False))  # Pinning needs an accelerator.
 
 
 def hsdp(model):
@@ -67,7 +77,9 @@ def fsdp2_and_tensor_parallel(model):
     return model, (mesh["data"].get_local_rank(), 2)
 
 
-ENGINES = {f.__name__: f for f in (ddp, fsdp2, hsdp, tensor_parallel, fsdp2_and_tensor_parallel)} | {"zero": ddp}
+ENGINES = {f.__name__: f for f in (ddp, fsdp2, fsdp2_offloaded, hsdp, tensor_parallel, fsdp2_and_tensor_parallel)} | {
+    "zero": ddp
+}
 
 
 def build(engine, dtype=torch.float32, kind=dwindle.AdamW, **options):
