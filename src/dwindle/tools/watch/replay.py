@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dwindle.optim import shards
-from dwindle.optim.base import Optimizer as DwindleOptimizer
+from dwindle.optim import distributed
+from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
 from dwindle.tools.audit.experiments import OFF
 from dwindle.tools.audit.torch_subject import Settings, TorchSubject, sandbox, set_rate
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dwindle import checks
-from dwindle.optim.base import Optimizer as DwindleOptimizer
+from dwindle.optim.optimizer import Optimizer as DwindleOptimizer
 from dwindle.optim.wrappers import unwrapped
 from dwindle.text import table
 from dwindle.tools.watch.reading import Reader, Row, StepStart
