@@ -1,6 +1,6 @@
 """Times dwindle inside its hosts, and writes results/hosts.csv.
 
-    python benchmarks/hosts.py [fsdp2] [deepspeed] [optax] [lora] [full]
+    python benchmarks/hosts.py [fsdp2] [deepspeed] [ema] [optax] [lora] [full]
 
 The contenders take turns, and each figure is a median.
 """
@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from models import MODELS
 from step import parameters, race
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import dwindle
 from dwindle.text import table
@@ -102,6 +104,21 @@ def deepspeed():
     }
 
 
+def ema():
+    """The averaging function, beside the memory's speed for its traffic, and then the whole `update_parameters`."""
+    kinds, cases = {"torch": get_ema_multi_avg_fn(0.999), "dwindle": dwindle.ema(0.999)}, {}
+    for name, dtype in product(("LoRA", "GPT-2"), ("float32", "bfloat16")):
+        model = nn.ParameterList(p.detach() for p in parameters(name, "cpu")).to(getattr(torch, dtype))
+        averaged = {who: AveragedModel(model, multi_avg_fn=kind) for who, kind in kinds.items()}
+        lists = {who: [[p.detach() for p in m.parameters()] for m in (averaged[who], model)] for who in kinds}
+        calls = {who: partial(kind, *lists[who], torch.tensor(1)) for who, kind in kinds.items()}
+        a, b = torch.ones(2, sum(p.nbytes for p in model) // 4)
+        cases[f"{name}, {dtype}"] = warmed_race(calls | {"one add_ of as many bytes": partial(a.add_, b)}, 3)
+        calls = {who: partial(averaged[who].update_parameters, model) for who in kinds}
+        cases[f"{name}, {dtype}, whole update"] = warmed_race(calls, 3)
+    return cases
+
+
 def optax():
     """`update` and `apply_updates` under `jit`, with donated buffers."""
     import jax
@@ -155,6 +172,7 @@ def fine_tune(lora, rounds=7):
 JOBS = {
     "fsdp2": fsdp2,
     "deepspeed": deepspeed,
+    "ema": ema,
     "optax": optax,
     "lora": partial(fine_tune, True),
     "full": partial(fine_tune, False),

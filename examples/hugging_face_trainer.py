@@ -12,15 +12,13 @@ tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")("Weight decay is
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
 
-optimizer = dwindle.AdamW(dwindle.param_groups(model), lr=1e-2, decay=1e-3, schedule=dwindle.cosine(STEPS))
-
 with tempfile.TemporaryDirectory() as folder:
-    # The optimizer has the schedule, so the Trainer's own must be constant.
     arguments = TrainingArguments(
-        folder, max_steps=STEPS, lr_scheduler_type="constant", logging_steps=1, report_to="none", use_cpu=True
+        folder, max_steps=STEPS, learning_rate=1e-2, logging_steps=1, report_to="none", use_cpu=True
     )
+    optimizer = dwindle.for_trainer(arguments, timescale=1000, moments="compact")
     data = [{"input_ids": tokens, "labels": tokens}]
-    trainer = Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None))
+    trainer = Trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=optimizer)
     trainer.train()
 
 losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dwindle.optim.adam import Adam as Adam
     from dwindle.optim.adam import AdamW as AdamW
     from dwindle.optim.adam import AdamWR as AdamWR
+    from dwindle.optim.averaging import ema as ema
     from dwindle.optim.export import full_weights as full_weights
     from dwindle.optim.export import to_torch as to_torch
     from dwindle.optim.family import Adagrad as Adagrad
@@ -29,6 +30,7 @@ _PUBLIC = {
     "optim.adam": ("Adam", "AdamW", "AdamWR"),
     "optim.sgd": ("SGD", "SGDW", "SGDWR"),
     "optim.family": ("Adagrad", "NAdam", "RAdam", "RMSprop"),
+    "optim.averaging": ("ema",),
     "optim.export": ("full_weights", "to_torch"),
     "hosts.trainer": ("for_trainer",),
     "schedules": ("cosine", "restarts", "step_drop"),

@@ -94,7 +94,6 @@ def _call(module, name, args, keywords):
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated")  # From Distributed Checkpoint in torch 2.10.
         for mark in getattr(function, "pytestmark", ()):
             for pattern in mark.args if mark.name == "filterwarnings" else ():
                 warnings.filterwarnings("ignore", pattern.removeprefix("ignore:"))

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import warnings
 from unittest import mock
 
 import pytest
@@ -27,16 +26,14 @@ from torch.distributed.fsdp import (
     ShardingStrategy,
     fully_shard,
 )
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 import dwindle
 from dwindle.kernels.cpu.kernel import CpuKernel
-
-with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "`torch.jit.(script|interface)` is (deprecated|not supported)")
-    from torch.distributed.optim import ZeroRedundancyOptimizer
 
 STEPS = range(6)
 CLIP = 0.5  # Below every norm of these runs.
@@ -77,9 +74,8 @@ def fsdp2_and_tensor_parallel(model):
     return model, (mesh["data"].get_local_rank(), 2)
 
 
-ENGINES = {f.__name__: f for f in (ddp, fsdp2, fsdp2_offloaded, hsdp, tensor_parallel, fsdp2_and_tensor_parallel)} | {
-    "zero": ddp
-}
+ENGINES = {f.__name__: f for f in (ddp, fsdp2, fsdp2_offloaded, hsdp, tensor_parallel, fsdp2_and_tensor_parallel)}
+ENGINES["zero"] = ddp
 
 
 def build(engine, dtype=torch.float32, kind=dwindle.AdamW, **options):
@@ -188,9 +184,46 @@ def test_state_stays_beside_a_parameter_that_is_off_its_meshs_device():
     param = nn.Parameter(DTensor.from_local(torch.ones(3), mesh, [Shard(0)]))
     param.grad = DTensor.from_local(torch.ones(3), mesh, [Shard(0)])
     optimizer = dwindle.AdamW([param])
-    with mock.patch.object(mesh, "_device_type", "meta"):  # As when FSDP2 offloads from a GPU.
+    with mock.patch.object(mesh, "_device_type", "cuda"):  # As when FSDP2 offloads from a GPU.
         optimizer.step()
     assert_near(optimizer.state[param]["exp_avg"].to_local(), torch.full((3,), 0.1))
+
+
+@pytest.mark.parametrize("storage", ["float32", "24 bits"])
+@on_ranks(2)
+def test_an_offloaded_run_resumes_to_the_last_bit(storage, tmp_path):
+    dtype, options = FORMATS.get(storage, (torch.float32, {}))
+    (model, optimizer, share), (resumed, fresh, _) = (build("fsdp2_offloaded", dtype, **options) for _ in range(2))
+    train(model, optimizer, STEPS[:3], share)
+    dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=tmp_path)
+    dcp.load(saved := dict(enumerate(get_state_dict(resumed, fresh))), checkpoint_id=tmp_path)
+    set_model_state_dict(resumed, saved[0])
+    set_optimizer_state_dict(resumed, fresh, saved[1])
+    train(model, optimizer, STEPS[3:], share)
+    train(resumed, fresh, STEPS[3:], share)
+    assert_same(weights(resumed), weights(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_ranks(2)
+def test_an_average_of_a_sharded_model_resumes(dtype, tmp_path):
+    def sharded_average():
+        averaged = AveragedModel(network(), multi_avg_fn=dwindle.ema(0.9)).to(dtype)
+        fsdp2(averaged.module)
+        return averaged
+
+    model, optimizer, share = build("fsdp2", torch.bfloat16)
+    averaged, resumed, exact = sharded_average(), sharded_average(), None
+    for step in STEPS:
+        if step == 3:
+            dcp.save(averaged.state_dict(), checkpoint_id=tmp_path)
+            dcp.load(resumed.state_dict(), checkpoint_id=tmp_path)
+        train(model, optimizer, [step], share)
+        averaged.update_parameters(model)
+        resumed.update_parameters(model)
+        exact = weights(model).double() if exact is None else 0.9 * exact + 0.1 * weights(model).double()
+    torch.testing.assert_close(weights(averaged).double(), exact, rtol=0, atol=2 * torch.finfo(dtype).eps)
+    assert_same(weights(resumed), weights(averaged))
 
 
 @on_ranks(2)
