@@ -23,6 +23,7 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "optim": PLAIN | TORCH | {"kernels", "torch_compat", "numpy"},
     "optax": PLAIN | JAX | {"numpy"},
     "tools": PLAIN | TORCH | JAX | {"optim", "torch_compat", "numpy"},
+    "hosts": PLAIN | TORCH | {"optim"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
     "__init__": PLAIN | {"hosts", "optim", "optax", "tools"},

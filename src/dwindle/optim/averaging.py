@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from dwindle import checks, rules
+from dwindle import checks, rules, torch_compat
 from dwindle.kernels import atomic
 from dwindle.kernels.element import GROUP_COLUMNS, Method
 from dwindle.kernels.table import Settings
@@ -30,6 +29,7 @@ def ema(decay: float = 0.999) -> "Ema":
 
     A 16-bit average is rounded stochastically, so it is right on average. Integer buffers are copied.
 
+    >>> import torch
     >>> average = torch.zeros(1)
     >>> ema(0.75)([average], [torch.ones(1)], 1)
     >>> average.item()
@@ -52,7 +52,7 @@ class Ema:
         self.decay = decay
         self._planned: dict[int, _Planned] = {}  # By the first address: torch calls once for each dtype and device.
 
-    @torch.compiler.disable
+    @torch_compat.never_compiled
     def __call__(
         self, averages: Sequence[Tensor], weights: Sequence[Tensor], count: Tensor | int | None = None
     ) -> None:
@@ -65,8 +65,7 @@ class Ema:
             for average, weight in zip(averages, weights, strict=True):
                 average.detach().copy_(weight.detach())
             return
-        bound = self._bind(list(averages), list(weights), 0 if count is None else int(count))
-        atomic.run(bound.actions(), bound.batch.native)
+        self._bind(list(averages), list(weights), 0 if count is None else int(count)).take(())
 
     def _bind(self, averages: list[Tensor], weights: list[Tensor], count: int) -> Bound:
         key = distributed.local(averages[0]).data_ptr()
@@ -106,4 +105,4 @@ def _plan(averages: list[Tensor], weights: list[Tensor], decay: float, count: in
     state: States = defaultdict(dict)
     bound = Plan(members, settings, count).bind(aliases, state)
     atomic.run(bound.changes)
-    return bound._replace(changes=()), [state[alias] for alias in aliases]
+    return replace(bound, changes=()), [state[alias] for alias in aliases]
