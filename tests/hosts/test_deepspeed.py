@@ -12,7 +12,7 @@ from hosts.ranks import on_ranks
 import dwindle
 
 STEPS, CLIP = range(6), 0.5
-COSINE = dwindle.cosine(8)
+COSINE = dwindle.cosine(6)
 OURS = partial(dwindle.AdamW, lr=LR, decay=0.5 * LR)
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -93,6 +93,18 @@ def test_zero_equals_one_process_and_resumes(stage, offload, dtype, tmp_path):
 def test_deepspeeds_clipping_and_a_scheduler(stage):
     engine = start(stage, OURS, scheduler=partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=COSINE), clip=CLIP)
     assert_near(advance(engine, STEPS), one_process(torch.float32, CLIP))
+
+
+@STAGES
+@on_ranks(2)
+def test_restarts_with_a_rate_for_each_group(stage):
+    def make(groups):
+        return dwindle.AdamWR([groups[0], groups[1] | {"lr": LR / 3}], lr=LR, first_cycle=2, normalized_decay=0.02)
+
+    engine, alone = start(stage, make), network()
+    train(alone, make(dwindle.param_groups(alone)), STEPS)
+    assert_near(advance(engine, STEPS), weights(alone))
+    assert engine.basic_optimizer.cycle_ended
 
 
 @STAGES

@@ -111,7 +111,7 @@ def _name(choice: object) -> object:
 
 
 class _LoggedGroup(dict[str, Any]):
-    """A group whose `["lr"]` reads as the rate of the next step. `get("lr")` and checkpoints have the rate as set.
+    """A group whose `["lr"]` reads as the rate of the next step. What it holds, and saves, is the rate as set.
 
     The Trainer has no hook for the rate that it logs. It logs what its scheduler last read back from the group.
     """

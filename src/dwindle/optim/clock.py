@@ -50,12 +50,12 @@ class Clock:
         self.tensor: Tensor | None = None
         self.ended = False
 
-    def read(self, groups: list[Group], settings: Settings, device: torch.device | None) -> None:
-        """Put this step's η into the settings."""
+    def read(self, groups: list[Group], settings: Settings, device: torch.device | None, counted: bool = False) -> None:
+        """Put this step's η into the settings. `counted` says that the clock has already ticked for it."""
         eta: Number
         if device is None:
             self.tensor, self.count = None, now(self.config, groups)
-            eta, length = pace(self.config, self.count)
+            eta, length = pace(self.config, self.count - counted)
             if eta > WELL_ABOVE_ONE and "base_lr" in groups[0]:
                 self.warn("above", f"the schedule gives η = {eta:.3g}, and the decay grows with it. Peak at 1.")
         else:
@@ -64,12 +64,12 @@ class Clock:
                 self.count = now(self.config, groups)
                 with torch.inference_mode(False):
                     tensor = self.tensor = torch.full((), self.count, dtype=torch.float64, device=device)
-            eta, length = _device_pace(self.config.schedule, tensor)
+            eta, length = _device_pace(self.config.schedule, tensor - 1 if counted else tensor)
             if is_capturing():
                 keep_for_replay(tensor)
         settings.put(0, ETA, eta)
         settings.put(0, CYCLE_STEPS, length)
-        if not self.ended and self._is_past_the_end() and not (device and is_capturing()):
+        if not (self.ended or counted) and self._is_past_the_end() and not (device and is_capturing()):
             self.count = now(self.config, groups)
             if ended := self._is_past_the_end():
                 self.ended = ended

@@ -65,7 +65,7 @@ class Groups:
         self.mirrored = mirrored  # Keywords that ZeroRedundancyOptimizer is going to write into a group once more.
         self.inherited = False  # Some parameter takes the constructor's decay.
         self.reading: Reading | None = None
-        self.peaks: dict[int, float] = {}
+        self.peaks: dict[int, float] = {}  # By identity: DeepSpeed shows each group in turn as the only one.
         self.warned: set[str] = set()
 
     def alpha(self, groups: list[Group], index: int) -> float:
@@ -185,7 +185,7 @@ class Groups:
                     "and the decay grows with it. Construct the optimizer at the peak rate, or give that as base_lr=.",
                 )
         if self.spec.config.schedule and "two" not in self.warned:
-            low = self.peaks[index] = max(self.peaks.get(index, 0.0), lr)
+            low = self.peaks[id(group)] = max(self.peaks.get(id(group), 0.0), lr)
             high = min(high, low)
             if 0 < lr < low * (1 - 1e-6):  # Checkpoint tools take a step at 0.
                 self.warn(

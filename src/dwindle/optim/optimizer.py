@@ -15,7 +15,7 @@ from dwindle import torch_compat
 from dwindle.kernels import atomic
 from dwindle.kernels.cuda.queued import has_skipped, is_capturing
 from dwindle.kernels.table import GRAD_SQUARES, Action, Number
-from dwindle.optim import backward, checkpoint, clock, decay, description, rounding, scaler
+from dwindle.optim import backward, checkpoint, clock, decay, deepspeed, description, rounding, scaler
 from dwindle.optim.groups import Groups, Reading
 from dwindle.optim.norm import NormScope
 from dwindle.optim.options import Config
@@ -42,7 +42,8 @@ class Optimizer(torch.optim.Optimizer):
         if not self._groups.inherited:
             decay.refuse_unused(self.spec, self._groups.alpha(self.param_groups, 0), self.defaults)
         self._built, self._fresh = True, True
-        self._first_count = rounding.first_count(self, self._groups.restart(self.param_groups))
+        given = self._groups.restart(self.param_groups)
+        self._first_count, self._shards = rounding.first_count(self, given), deepspeed.Shards(given)
 
     def _start(
         self, config: Config, keys: tuple[str, ...], alphas: list[float], mirrored: dict[int, Group], first_count: int
@@ -50,7 +51,7 @@ class Optimizer(torch.optim.Optimizer):
         self.config, self.spec = config, Spec(type(self).__name__, self.algorithm, config, keys)
         self._groups, self._first_count = Groups(self.spec, alphas, mirrored), first_count
         self._clock = clock.Clock(config, self._groups.warn)
-        self._scope = NormScope(config.norm_group)
+        self._scope, self._shards = NormScope(config.norm_group), deepspeed.Shards([])
         self._plans: dict[int | None, Plan] = {}  # Of all the parameters, and of single ones by their index.
         self._lock = threading.RLock()  # The kernels' tables serve one step at a time.
         self._squares: Number | None = None
@@ -125,6 +126,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _norm(self, bound: Bound, params: list[Tensor]) -> Number:
         """The sum of the squared gradients: a tensor if the kernels can act on it without the host."""
+        self._shards.refuse_clipping(params)
         under_zero = "norm_group" in self.param_groups[0]
         squares = self._squares = self._scope.total(bound.squares(), params, bound.batch.device, under_zero)
         return squares if self._stays_on_device(bound) else float(squares)
@@ -137,7 +139,10 @@ class Optimizer(torch.optim.Optimizer):
     def _read_clock(self, reading: Reading, bound: Bound, gate: Number | None) -> list[Action]:
         """Set this step's η, and return the actions that count the step."""
         on_device = bound.batch.queued and (isinstance(gate, Tensor) or self.config.capturable)
-        self._clock.read(self.param_groups, reading.settings, bound.batch.device if on_device else None)
+        counted = self._shards.is_later_one(bound.params)
+        self._clock.read(self.param_groups, reading.settings, bound.batch.device if on_device else None, counted)
+        if counted:
+            return []
         # Distributed Checkpoint takes such a step to make the state appear.
         if reading.settings.has_no_rate() and not is_capturing() and not (gate or bound.squares()):
             return []
