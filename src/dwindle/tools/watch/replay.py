@@ -17,6 +17,7 @@ from dwindle.tools.audit.torch_subject import Settings, TorchSubject, sandbox, s
 
 SAMPLE = 2**15  # About this many elements stand for a layer.
 _LEFT_OUT = ("step", "grad_scale", "found_inf")  # What a scheduler and GradScaler set on the real optimizer.
+_CLIPPING = ("max_grad_norm", "norm_group")  # ZeroRedundancyOptimizer writes them into the groups.
 
 State = dict[Tensor, dict[str, object]]
 
@@ -77,7 +78,9 @@ class Replayer:
             # A copy sees too few gradients to find the norm, and must not ask other ranks for theirs.
             config = optimizer.config
             self._clip = min(1.0, float((config.max_grad_norm or math.inf) / optimizer.grad_norm))
-            self._stand_ins[id(config.norm_group)] = None
+            unclipped = self._stand_ins[id(config)] = copy.copy(config)
+            unclipped.max_grad_norm = unclipped.norm_group = None
+            self.settings = [{k: v for k, v in s.items() if k not in _CLIPPING} for s in settings]
 
     def subject(self, index: int) -> TorchSubject:
         """The optimizer with the settings of one group and no state, for the experiments of an audit."""
