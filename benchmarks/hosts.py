@@ -1,6 +1,6 @@
 """Times dwindle inside its hosts, and writes results/hosts.csv.
 
-    python benchmarks/hosts.py [fsdp2] [optax] [lora] [full]
+    python benchmarks/hosts.py [fsdp2] [deepspeed] [ema] [optax] [lora] [full]
 
 The contenders take turns, and each figure is a median.
 """
@@ -12,13 +12,15 @@ import statistics
 import tempfile
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from models import MODELS
-from step import race
+from step import parameters, race
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import dwindle
 from dwindle.text import table
@@ -34,7 +36,7 @@ TORCH_FUSED = partial(torch.optim.AdamW, fused=True)
 def warmed_race(calls, seconds, before=lambda: None):
     for call in calls.values():
         call()
-    return race({name: (call, before) for name, call in calls.items()}, "cpu", seconds)
+    return dict(zip(calls, race([(call, before) for call in calls.values()], "cpu", seconds), strict=True))
 
 
 def fsdp2():
@@ -78,6 +80,42 @@ def fsdp2_cases(name):
         # The ranks share the memory bus, so they start each turn together. A race of no seconds has five turns.
         races = [warmed_race(calls, 0, dist.barrier) for _ in range(7)]
         cases[case] = {who: statistics.median(times[who] for times in races) for who in calls}
+    return cases
+
+
+def deepspeed():
+    """DeepSpeed's own optimizer for offloading. It compiles on first use, with ninja and a C++ compiler."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    def flat(name):  # As ZeRO hands a group over.
+        param = nn.Parameter(nn.utils.parameters_to_vector(parameters(name, "cpu")).detach())
+        param.grad = param.detach().flip(0)
+        return [param]
+
+    kinds = {
+        "DeepSpeedCPUAdam": partial(DeepSpeedCPUAdam, weight_decay=0.01),
+        "dwindle": dwindle.AdamW,
+        "dwindle, compact": partial(dwindle.AdamW, moments="compact"),
+    }
+    cases = {name: partial(parameters, name, "cpu") for name in SHAPES}
+    cases |= {f"{name}, flat": partial(flat, name) for name in SHAPES}
+    return {
+        case: warmed_race({who: kind(make()).step for who, kind in kinds.items()}, 3) for case, make in cases.items()
+    }
+
+
+def ema():
+    """The averaging function, beside the memory's speed for its traffic, and then the whole `update_parameters`."""
+    kinds, cases = {"torch": get_ema_multi_avg_fn(0.999), "dwindle": dwindle.ema(0.999)}, {}
+    for name, dtype in product(("LoRA", "GPT-2"), ("float32", "bfloat16")):
+        model = nn.ParameterList(p.detach() for p in parameters(name, "cpu")).to(getattr(torch, dtype))
+        averaged = {who: AveragedModel(model, multi_avg_fn=kind) for who, kind in kinds.items()}
+        lists = {who: [[p.detach() for p in m.parameters()] for m in (averaged[who], model)] for who in kinds}
+        calls = {who: partial(kind, *lists[who], torch.tensor(1)) for who, kind in kinds.items()}
+        a, b = torch.ones(2, sum(p.nbytes for p in model) // 4)
+        cases[f"{name}, {dtype}"] = warmed_race(calls | {"one add_ of as many bytes": partial(a.add_, b)}, 3)
+        calls = {who: partial(averaged[who].update_parameters, model) for who in kinds}
+        cases[f"{name}, {dtype}, whole update"] = warmed_race(calls, 3)
     return cases
 
 
@@ -131,7 +169,14 @@ def fine_tune(lora, rounds=7):
     return {case: {who: 1e3 * statistics.median(t[1:]) for who, t in each.items()} for case, each in times.items()}
 
 
-JOBS = {"fsdp2": fsdp2, "optax": optax, "lora": partial(fine_tune, True), "full": partial(fine_tune, False)}
+JOBS = {
+    "fsdp2": fsdp2,
+    "deepspeed": deepspeed,
+    "ema": ema,
+    "optax": optax,
+    "lora": partial(fine_tune, True),
+    "full": partial(fine_tune, False),
+}
 
 
 def main():

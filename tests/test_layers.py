@@ -13,7 +13,7 @@ import dwindle
 PACKAGE = Path(dwindle.__file__).parent
 TORCH, JAX, COMPILERS = {"torch"}, {"jax", "optax"}, {"numba", "llvmlite", "triton"}
 FRAMEWORKS = TORCH | JAX | COMPILERS | {"numpy"}
-PLAIN = {"checks", "conversion", "formats", "ops", "rules", "schedules", "text", "units"}
+PLAIN = {"checks", "formats", "ops", "rules", "schedules", "text", "units"}
 DOCUMENTED = ("_asdict", "_exit", "_fields", "_make", "_replace")
 
 # For each part: the other parts and the frameworks that it may import. "dwindle" stands for the public names.
@@ -23,10 +23,11 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "embedding": PLAIN | TORCH | {"kernels", "torch_compat", "numpy"},
     "optim": PLAIN | TORCH | {"embedding", "kernels", "torch_compat", "numpy"},
     "optax": PLAIN | JAX | {"numpy"},
-    "tools": PLAIN | TORCH | JAX | {"dwindle", "torch_compat", "kernels", "optim", "numpy"},
+    "tools": PLAIN | TORCH | JAX | {"optim", "torch_compat", "numpy"},
+    "hosts": PLAIN | TORCH | {"optim"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
-    "__init__": PLAIN | {"embedding", "optim", "optax", "tools"},
+    "__init__": PLAIN | {"embedding", "hosts", "optim", "optax", "tools"},
     "__main__": {"cli"},
 }
 

@@ -71,7 +71,10 @@ class Plan:
         self.batches: dict[bytes, Batch] = {}
         self.known: dict[object, tuple[StateSpec, bool]] = {}  # Parameters that look alike share one check.
         self.sparse: set[int] = set()  # The parameters that have had a gradient of some rows.
-        self._expect_rows(by_rows.claim([member.group["params"][member.position] for member in members], members))
+
+    def claim(self, params: list[Tensor], members: list[Member]) -> None:
+        """From now on, the tables among these parameters get gradients of rows."""
+        self._expect_rows(by_rows.claim(params, members))
 
     def _expect_rows(self, members: list[Member]) -> None:
         self.sparse |= {member.param_index - self.members[0].param_index for member in members}
@@ -126,7 +129,7 @@ class Plan:
             return None
         if is_capturing():  # Every replay would set the state to zero again.
             raise RuntimeError("take one step with these parameters before capturing step() in a CUDA graph")
-        self._expect_rows(by_rows.claim(params, members))
+        self.claim(params, members)
         entries = self._entries(params, states, members)
         with torch.inference_mode(False):
             batch = Batch(entries, grads, everyone, self.settings, self.first_count)

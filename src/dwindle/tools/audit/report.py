@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from dwindle.tools import probing
-from dwindle.tools.probing import SETTINGS, WEIGHTS, Finding
+from dwindle.tools.audit import experiments
+from dwindle.tools.audit.experiments import SETTINGS, WEIGHTS, Finding
 
 SMALL_RATES = (2e-5, 1e-5, 5e-6, 2e-6)
 
@@ -23,7 +23,7 @@ _NO_ARGUMENT = Finding("none", remark="it takes no weight_decay (--argument, or 
 _ORDERS = {"beside": "", "after": ", applied after the update", "division": ", as a division by 1 + shrink"}
 
 
-def audit(make: Callable[..., Any], *, argument: str | None = None) -> "Audit":
+def audit(make: Callable[..., object], *, argument: str | None = None) -> "Audit":
     """Run the optimizer that `make(params, lr=, weight_decay=)` builds, and say what its decay does.
 
     `make` may also be an optax factory, which takes no parameters. The rate may be called `learning_rate`.
@@ -52,8 +52,8 @@ class Audit:
         self._rate = "learning_rate" if "learning_rate" in self._parameters else "lr"
         try:
             self._optax = self._builds_optax()
-            self._subject: Any = _subject(self._build, self._optax)
-            finding = probing.classify(self._subject)
+            self._subject = _subject(self._build, self._optax)
+            finding = experiments.classify(self._subject)
         except TypeError as error:
             if argument or "unexpected keyword argument 'weight_decay'" not in str(error):
                 raise
@@ -80,11 +80,10 @@ class Audit:
             return None
         declared = getattr(self._parameters.get(self._argument), "default", None)
         with contextlib.suppress(TypeError):  # The decay is a required argument.
-            paths = {lr: probing.trajectory(self._subject, lr, None) for lr, _ in SETTINGS}
-            group = {} if self._optax else self._subject.group(None)
-            for decay in (group.get("weight_decay"), declared, 0.0):
+            paths = {lr: experiments.trajectory(self._subject, lr, None) for lr, _ in SETTINGS}
+            for decay in (self._subject.settings(None).get("weight_decay"), declared, 0.0):
                 if isinstance(decay, int | float) and all(
-                    (probing.trajectory(self._subject, lr, decay) == path).all() for lr, path in paths.items()
+                    (experiments.trajectory(self._subject, lr, decay) == path).all() for lr, path in paths.items()
                 ):
                     return float(decay)
         return None
@@ -92,32 +91,32 @@ class Audit:
     @cached_property
     def bfloat16(self) -> float | None:
         """The part of the decay that reaches idle bfloat16 weights, or None if that cannot be measured."""
-        return self._kept(probing.kept_in_bfloat16)
+        return self._kept(experiments.kept_in_bfloat16)
 
     @cached_property
     def small_rates(self) -> dict[float, float | None]:
         """For some small rates, the part of a shrink of 0.01·lr that reaches float32 weights."""
-        return {lr: self._kept(probing.kept_at_rate, lr) for lr in SMALL_RATES}
+        return {lr: self._kept(experiments.kept_at_rate, lr) for lr in SMALL_RATES}
 
     @cached_property
     def call(self) -> str | None:
         """The dwindle call with the same decay, in terms of the audited optimizer's `lr` and decay `w`."""
         if self.kind in ("none", "other") or (self._shrink and self._shrink.scaling.b == 0):
             return None
-        name, settings = (self._rule[0], dict(self._rule[1])) if self._rule else ("Adam", {})
         if self._shrink is None:  # What L2 does depends on the rule, so the rule must be the same.
-            return _call(name, {**settings, "l2": "w"}) if self._rule else None
+            return _call(self._rule[0], self._rule[1] | {"l2": "w"}) if self._rule else None
+        name, shape = self._rule or self._nearest_rule()
+        settings = dict(shape)
         scaling, factor = self._shrink.scaling, self._shrink.factor
-        torch_unit = name == "Adam" and scaling.a > 0
+        torch_unit = (name == "Adam" or self._optax) and scaling.a > 0
         terms = [f"{factor:g}"] * (factor != 1) + ["lr"] * (scaling.a - torch_unit) + ["w"]
         settings["weight_decay" if torch_unit else "decay"] = " * ".join(terms)
         if scaling.b == 2:
             settings["corrected_decay"] = True
-        if self._optax:
-            return f"dwindle.optax.adamw(lr, {_keywords(settings)})"
-        return _call("AdamW" if name == "Adam" else name, settings)
+        name = "AdamW" if name == "Adam" else name
+        return _call(f"optax.{name.lower()}", settings, "lr") if self._optax else _call(name, settings)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         names = ("kind", "convention", "shrink", "default", "bfloat16", "small_rates", "call")
         return {name: getattr(self, name) for name in names}
 
@@ -144,10 +143,14 @@ class Audit:
         return "\n".join(f"{label:<13}{text}" for label, text in lines.items())
 
     @cached_property
-    def _rule(self) -> tuple[str, dict[str, Any]] | None:
-        return None if self._optax else self._subject.rule()
+    def _rule(self) -> experiments.Rule | None:
+        return self._subject.rule()
 
-    def _build(self, params: Any, lr: Any, weight_decay: float | None = None) -> Any:
+    def _nearest_rule(self) -> experiments.Rule:
+        momentum = experiments.sgd_momentum(self._subject)
+        return ("Adam", {}) if momentum is None else ("SGDW", {"momentum": momentum})
+
+    def _build(self, params: object, lr: object, weight_decay: float | None = None) -> Any:
         decay = {} if weight_decay is None else {self._argument: weight_decay}
         return self._make(*[params] * self._takes_params, **{self._rate: lr}, **decay)
 
@@ -175,22 +178,18 @@ class Audit:
         return None
 
 
-def _subject(make: Callable[..., Any], optax: bool) -> probing.Subject:
+def _subject(make: Callable[..., Any], optax: bool) -> experiments.Subject:
     if optax:
-        from dwindle.tools.optax_subject import OptaxSubject
+        from dwindle.tools.audit.optax_subject import OptaxSubject
 
         return OptaxSubject(make)
-    from dwindle.tools.torch_subject import TorchSubject
+    from dwindle.tools.audit.torch_subject import TorchSubject
 
     return TorchSubject(make)
 
 
-def _call(name: str, settings: Mapping[str, Any]) -> str:
-    return f"dwindle.{name}(params, lr=lr, {_keywords(settings)})"
-
-
-def _keywords(settings: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
+def _call(name: str, settings: Mapping[str, object], arguments: str = "params, lr=lr") -> str:
+    return f"dwindle.{name}({arguments}, {', '.join(f'{key}={value}' for key, value in settings.items())})"
 
 
 def _percent(part: float | None) -> str:
