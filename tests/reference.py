@@ -77,6 +77,25 @@ def rmsprop(g, s, t, lr, alpha=0.99, eps=1e-8, momentum=0, centered=False, **_):
     return lr * direction
 
 
+def newton_schulz(x, coefficients=(3.4445, -4.775, 2.0315), steps=5, eps=1e-7):
+    """The iteration acts on each singular value alone."""
+    u, values, vh = torch.linalg.svd(x / x.norm().clamp(min=eps), full_matrices=False)
+    for _ in range(steps):
+        values = sum(c * values ** (2 * i + 1) for i, c in enumerate(coefficients))
+    return u * values @ vh
+
+
+def muon(g, s, t, lr, momentum=0.95, nesterov=True, adjust_lr_fn=None, stacked=False, use_muon=True, **rest):
+    if not use_muon:
+        return adam(g, s, t, lr, **rest)
+    m = s["momentum_buffer"] = momentum * s["momentum_buffer"] + (1 - momentum) * g
+    direction = (1 - momentum) * g + momentum * m if nesterov else m
+    matrices = direction if stacked else direction.flatten(1)[None]
+    rows, columns = matrices.shape[1:]
+    size = 0.2 * math.sqrt(max(rows, columns)) if adjust_lr_fn else math.sqrt(max(1, rows / columns))
+    return lr * size * torch.stack([newton_schulz(x) for x in matrices]).view(g.shape)
+
+
 class Schedule(NamedTuple):
     eta: Callable[[int], float]
     cycle_length: Callable[[int], int | None]

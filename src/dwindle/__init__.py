@@ -17,26 +17,32 @@ if TYPE_CHECKING:
     from dwindle.optim.family import NAdam as NAdam
     from dwindle.optim.family import RAdam as RAdam
     from dwindle.optim.family import RMSprop as RMSprop
+    from dwindle.optim.muon import Muon as Muon
     from dwindle.optim.sgd import SGD as SGD
     from dwindle.optim.sgd import SGDW as SGDW
     from dwindle.optim.sgd import SGDWR as SGDWR
     from dwindle.schedules import cosine as cosine
+    from dwindle.schedules import linear as linear
     from dwindle.schedules import restarts as restarts
     from dwindle.schedules import step_drop as step_drop
+    from dwindle.schedules import wsd as wsd
     from dwindle.tools.audit.report import audit as audit
     from dwindle.tools.convert import convert as convert
     from dwindle.tools.groups import param_groups as param_groups
+    from dwindle.tools.muon_groups import muon_groups as muon_groups
     from dwindle.tools.watch.watcher import watch as watch
 
 _PUBLIC = {
     "optim.adam": ("Adam", "AdamW", "AdamWR"),
+    "optim.muon": ("Muon",),
+    "tools.muon_groups": ("muon_groups",),
     "optim.sgd": ("SGD", "SGDW", "SGDWR"),
     "optim.family": ("Adagrad", "NAdam", "RAdam", "RMSprop"),
     "embedding.layers": ("Embedding", "EmbeddingBag"),
     "optim.averaging": ("ema",),
     "optim.export": ("full_weights", "to_torch"),
     "hosts.trainer": ("for_trainer",),
-    "schedules": ("cosine", "restarts", "step_drop"),
+    "schedules": ("cosine", "linear", "restarts", "step_drop", "wsd"),
     "tools.convert": ("convert",),
     "tools.audit.report": ("audit",),
     "tools.groups": ("param_groups",),

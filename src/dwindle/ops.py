@@ -6,7 +6,7 @@ Python number, a torch tensor, a JAX array, or a node of the graph that the fuse
     sqrt, cos, where, maximum, minimum      as in NumPy; `maximum` and `minimum` return `b` if it is NaN
     cast(x, dtype)                          to "float32", "float64" or "int32"
     bits(x), from_bits(i)                   a float32 as an int32, and back
-    around(table, x)                        the neighbours a ≤ x < b in a sorted tuple
+    around(table, x)                        the neighbours a ≤ x < b in a sorted tuple, and a's position
 
 Of Python's operators, a rule may use + - * / ** and comparisons, and on integers & | ^ << >>. Conditions combine with
 & | ^. Integers are int32 and wrap, and `>>` keeps the sign.
@@ -36,9 +36,9 @@ class NumberOps:
     def where(self, condition: bool, a: Value, b: Value) -> Value:
         return a if condition else b
 
-    def around(self, table: tuple[int, ...], x: float) -> tuple[int, int]:
+    def around(self, table: tuple[int, ...], x: float) -> tuple[int, int, int]:
         after = bisect.bisect_right(table, x)
-        return table[after - 1], table[after]
+        return table[after - 1], table[after], after - 1
 
 
 class ArrayOps:
@@ -49,10 +49,10 @@ class ArrayOps:
         self.sqrt, self.cos, self.where = xp.sqrt, xp.cos, xp.where
         self.maximum, self.minimum = xp.maximum, xp.minimum
 
-    def around(self, table: tuple[int, ...], x: Value) -> tuple[Value, Value]:
+    def around(self, table: tuple[int, ...], x: Value) -> tuple[Value, Value, Value]:
         array = self.xp.asarray(table)
         after = self.xp.searchsorted(array, x, side="right")
-        return array[after - 1], array[after]
+        return array[after - 1], array[after], after - 1
 
 
 NUMBERS = NumberOps()

@@ -47,6 +47,7 @@ class Rule:
     settings: ClassVar[tuple[str, ...]] = ()  # The numbers that it reads from `s`.
     scalars: ClassVar[dict[str, float]] = {"step": 0.0}  # State with one number for a tensor, and its start.
     starts: ClassVar[dict[str, str]] = {}  # The setting that a moment starts from, where that is not zero.
+    elementwise: ClassVar[bool] = True
 
     @property
     def slots(self) -> dict[str, Slot]:
@@ -56,6 +57,10 @@ class Rule:
     def update(self, op: Ops, g: Value, state: State, s: Numbers) -> Value:
         """Advance `state` by the gradient g, and return the step without its decay."""
         raise NotImplementedError
+
+    def around(self, kernel: Value, params: Value) -> Value:
+        """The kernel for some parameters. A rule that is not `elementwise` adds its stage on whole tensors here."""
+        return kernel
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,21 @@
 """Schedules: pure functions from the step, counted from 0, to the paper's multiplier η."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
 
-from dwindle.checks import number, whole
+from dwindle.checks import number, share, whole
 from dwindle.ops import NUMBERS, ArrayOps, Ops, Value
 
 LAST_STEP = 2**31 - 1
+# Each falls from 1 to 0, as the progress goes from 0 to 1.
+SHAPES: dict[str, Callable[[Ops, Value], Value]] = {
+    "linear": lambda op, progress: 1 - progress,
+    "sqrt": lambda op, progress: 1 - progress**0.5,
+    "cosine": lambda op, progress: 0.5 + 0.5 * op.cos(math.pi * progress),
+}
 
 
 class Schedule:
@@ -47,18 +53,47 @@ class Cosine(Schedule):
         start, end = self.cycle(op, step)
         start = op.maximum(self.warmup, start)
         progress = op.minimum(1.0, (step - start) / (end - start))
-        return self.floor + (1 - self.floor) * (0.5 + 0.5 * op.cos(math.pi * progress))
+        return self.floor + self._height(op, step) * SHAPES["cosine"](op, progress)
+
+    def _height(self, op: Ops, step: Value) -> Value:
+        return 1 - self.floor
 
 
 @dataclass
 class Restarts(Cosine):
     cycle_mult: float
+    peak_mult: float = 1.0
 
     def cycle(self, op: Ops, step: Value) -> tuple[Value, Value]:
+        return self._locate(op, step)[:2]
+
+    def _locate(self, op: Ops, step: Value) -> tuple[Value, Value, Value]:
+        """The cycle's start, its end and its number."""
         if self.cycle_mult == 1:
             start = step - step % self.steps
-            return start, start + self.steps
+            return start, start + self.steps, start / self.steps
         return op.around(_restart_steps(self.steps, self.cycle_mult), step)
+
+    def _height(self, op: Ops, step: Value) -> Value:
+        if self.peak_mult == 1:
+            return 1 - self.floor
+        return op.maximum(0.0, self.peak_mult ** self._locate(op, step)[2] - self.floor)
+
+
+@dataclass
+class Cooldown(Schedule):
+    steps: int
+    floor: float
+    warmup: int
+    cooldown: int
+    shape: str
+
+    def cycle(self, op: Ops, step: Value) -> tuple[Value, Value]:
+        return 0, self.steps
+
+    def _after_warmup(self, op: Ops, step: Value) -> Value:
+        progress = op.maximum(0.0, op.minimum(1.0, (step - (self.steps - self.cooldown)) / self.cooldown))
+        return self.floor + (1 - self.floor) * SHAPES[self.shape](op, progress)
 
 
 @dataclass
@@ -82,13 +117,39 @@ def cosine(steps: int, floor: float = 0, warmup: int = 0) -> Cosine:
     >>> round(cosine(100)(50), 6)
     0.5
     """
-    return Cosine(*_cosine_settings("steps", steps, floor, warmup))
+    return Cosine(*_settings("steps", steps, floor, warmup))
 
 
-def restarts(first_cycle: int, cycle_mult: float = 2, floor: float = 0, warmup: int = 0) -> Restarts:
+def linear(steps: int, floor: float = 0, warmup: int = 0) -> Cooldown:
+    """A line from 1 to `floor`, where it then stays. The first `warmup` of the `steps` rise in a line from 0.
+
+    >>> linear(100)(75)
+    0.25
+    """
+    steps, floor, warmup = _settings("steps", steps, floor, warmup)
+    return Cooldown(steps, floor, warmup, steps - warmup, "linear")
+
+
+def wsd(steps: int, cooldown: int, floor: float = 0, warmup: int = 0, shape: str = "linear") -> Cooldown:
+    """Warm up, stay at 1, and fall to `floor` in the last `cooldown` of the `steps`: "linear", "sqrt" or "cosine".
+
+    >>> [wsd(100, 20)(step) for step in (0, 80, 95)]
+    [1.0, 1.0, 0.25]
+    """
+    steps, floor, warmup = _settings("steps", steps, floor, warmup)
+    if (cooldown := whole("cooldown", whole("cooldown", cooldown), low=1)) > steps - warmup:
+        raise ValueError(f"warmup ({warmup}) and cooldown ({cooldown}) happen inside steps ({steps}): shorten them")
+    if not isinstance(shape, str) or shape not in SHAPES:
+        raise ValueError(f"shape is {shape!r}: use one of {', '.join(map(repr, SHAPES))}")
+    return Cooldown(steps, floor, warmup, cooldown, shape)
+
+
+def restarts(
+    first_cycle: int, cycle_mult: float = 2, floor: float = 0, warmup: int = 0, peak_mult: float = 1
+) -> Restarts:
     """Cosine cycles. Cycle i, from 0, lasts first_cycle·cycle_multⁱ steps, rounded to a whole number.
 
-    Only the first cycle warms up.
+    Only the first cycle warms up. Each peak is `peak_mult` times the last, and no lower than `floor`.
 
     >>> round(restarts(10)(35), 4)
     0.9619
@@ -96,7 +157,7 @@ def restarts(first_cycle: int, cycle_mult: float = 2, floor: float = 0, warmup: 
     cycle_mult = number("cycle_mult", cycle_mult, low=1)
     if 1 < cycle_mult < 1.001:
         raise ValueError(f"cycle_mult is {cycle_mult}: use 1 for equal cycles, or at least 1.001")
-    return Restarts(*_cosine_settings("first_cycle", first_cycle, floor, warmup), cycle_mult)
+    return Restarts(*_settings("first_cycle", first_cycle, floor, warmup), cycle_mult, share("peak_mult", peak_mult))
 
 
 def step_drop(milestones: Iterable[int], factor: float = 0.1, warmup: int = 0) -> StepDrop:
@@ -126,7 +187,7 @@ def checked_total(total_steps: object, schedule: object) -> int:
     return steps
 
 
-def _cosine_settings(name: str, steps: int, floor: float, warmup: int) -> tuple[int, float, int]:
+def _settings(name: str, steps: int, floor: float, warmup: int) -> tuple[int, float, int]:
     steps, warmup = whole(name, steps, low=1), whole("warmup", warmup)
     if warmup >= steps:
         raise ValueError(f"warmup ({warmup}) happens inside {name} ({steps}), so it must be shorter")

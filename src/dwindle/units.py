@@ -34,6 +34,7 @@ class Default(float, Enum):
 
     UNSET = 0.0
     TORCH = 0.01
+    MUON = 0.1
     PAPER = 0.025
 
 

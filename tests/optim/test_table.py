@@ -28,7 +28,7 @@ import dwindle
 
 def test_every_optimizer_has_a_row():
     classes = {name for name in dwindle.__all__ if name[0].isupper()}
-    assert classes == {case.name for case in CASES}
+    assert classes == {case.name for case in CASES} | {"Muon", "Embedding", "EmbeddingBag"}  # In files of their own.
 
 
 @each("name", ["numba", "tensor"])

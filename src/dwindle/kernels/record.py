@@ -165,7 +165,7 @@ def of_step(variant: Variant, noise_is_given: bool = False) -> Graph:
     wide = [GRAPH.cast(scalar, "float64") for scalar in scalars]
     arrays, scalars = element.update(GRAPH, variant, codes, grad, wide, settings, shared, noise)
     scalars = [GRAPH.cast(scalar, variant.scalar_dtype) for scalar in scalars]
-    return Graph(_ordered(arrays + scalars, {}), arrays, scalars)
+    return Graph(_ordered(arrays + scalars + codes, {}), arrays, scalars)
 
 
 @cache

@@ -95,6 +95,7 @@ def adamwr(
     cycle_mult: float = 2,
     floor: float = 0,
     warmup: int = 0,
+    peak_mult: float = 1,
     decay: Value = None,
     normalized_decay: Value = None,
     timescale: Value = None,
@@ -103,12 +104,12 @@ def adamwr(
     corrected_decay: bool = False,
     cautious_decay: bool = False,
 ) -> Transformation:
-    """`adamw` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
+    """`adamw` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, decay=decay, timescale=timescale, l2=l2,
         normalized_decay=RESTART_DECAY if normalized_decay is None else normalized_decay, base_lr=base_lr,
         corrected_decay=corrected_decay, cautious_decay=cautious_decay,
-        schedule=traceable_restarts(first_cycle, cycle_mult, floor, warmup),
+        schedule=traceable_restarts(first_cycle, cycle_mult, floor, warmup, peak_mult),
     )  # fmt: skip
 
 
@@ -120,6 +121,7 @@ def sgdwr(
     cycle_mult: float = 2,
     floor: float = 0,
     warmup: int = 0,
+    peak_mult: float = 1,
     accumulator_dtype: DTypeLike | None = None,
     weight_decay: Value = None,
     mask: Tree = None,
@@ -131,10 +133,10 @@ def sgdwr(
     corrected_decay: bool = False,
     cautious_decay: bool = False,
 ) -> Transformation:
-    """`sgdw` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
+    """`sgdw` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
     return sgdw(
         learning_rate, momentum, accumulator_dtype=accumulator_dtype, weight_decay=weight_decay, mask=mask, l2=l2,
         normalized_decay=RESTART_DECAY if normalized_decay is None else normalized_decay, decay=decay,
         timescale=timescale, base_lr=base_lr, corrected_decay=corrected_decay, cautious_decay=cautious_decay,
-        schedule=traceable_restarts(first_cycle, cycle_mult, floor, warmup),
+        schedule=traceable_restarts(first_cycle, cycle_mult, floor, warmup, peak_mult),
     )  # fmt: skip

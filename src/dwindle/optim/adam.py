@@ -90,7 +90,7 @@ class AdamW(Optimizer, torch.optim.AdamW):
 
 
 class AdamWR(AdamW):
-    """`AdamW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
+    """`AdamW` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
 
     def __init__(
         self,
@@ -105,6 +105,7 @@ class AdamWR(AdamW):
         cycle_mult: float = 2,
         floor: float = 0,
         warmup: int = 0,
+        peak_mult: float = 1,
         maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -115,5 +116,5 @@ class AdamWR(AdamW):
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, foreach=foreach, capturable=capturable,
             differentiable=differentiable, fused=fused,
-            **with_restarts(options, restarts(first_cycle, cycle_mult, floor, warmup)),
+            **with_restarts(options, restarts(first_cycle, cycle_mult, floor, warmup, peak_mult)),
         )  # fmt: skip

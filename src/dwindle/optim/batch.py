@@ -74,7 +74,8 @@ class Batch:
         for (spec, spread, shared), sort in _sorted(entries, rows, tensors + self.counts, addresses).items():
             table, split = np.array(sort, np.int64), ARRAYS + 1 + len(spec.arrays)
             operands = Operands._make([*table.T[:ARRAYS], table[:, ARRAYS:split], table[:, split:]])
-            kernel = spec.kernel if shared is None else SerialKernel
+            owners = [params[at] for at in operands.arrays[:, 0]]
+            kernel = spec.variant.method.rule.around(spec.kernel if shared is None else SerialKernel, owners)
             self.kernels.append(kernel(spec.variant, spec.device, operands, addresses, settings))
             self.spreads.setdefault(spread, []).append(self.kernels[-1])
         self.queued = bool(self.kernels) and all(kernel.queued for kernel in self.kernels)

@@ -26,10 +26,14 @@ from dwindle.optim.state import State, StateSpec, stored_moments
 from dwindle.optim.tensor_checks import check_grad
 
 
+def _may_go_by_rows(member: Member) -> bool:
+    return member.method.rule.elementwise and not member.group.get("capturable")
+
+
 def claim(params: list[Tensor], members: list[Member]) -> list[Member]:
     """Watch the tables among some parameters, and return those that are watched."""
     for param, member in zip(params, members, strict=True):
-        if watched.MARK in vars(param) and not member.group.get("capturable"):
+        if watched.MARK in vars(param) and _may_go_by_rows(member):
             watched.claim(param)
     return [member for param, member in zip(params, members, strict=True) if type(param) is Watched]
 
@@ -38,7 +42,7 @@ def sparse_of(param: Tensor, grad: Tensor | None, member: Member) -> Tensor | No
     """The gradient as a sparse tensor, if it can be stepped by rows."""
     if type(grad) is RowGradient and grad.made_dense() is None:
         grad = grad.sparse
-    if type(grad) is not Tensor or not grad.is_sparse or grad.sparse_dim() != 1 or member.group.get("capturable"):
+    if type(grad) is not Tensor or not grad.is_sparse or grad.sparse_dim() != 1 or not _may_go_by_rows(member):
         return None
     with torch_compat.plain_tensors():
         suits = type(param) in (*PLAIN, Watched) and param.is_contiguous() and param.is_floating_point()

@@ -59,8 +59,8 @@ class Clock:
             if eta > WELL_ABOVE_ONE and "base_lr" in groups[0]:
                 self.warn("above", f"the schedule gives η = {eta:.3g}, and the decay grows with it. Peak at 1.")
         else:
-            tensor = self.tensor
-            if tensor is None or groups[0].get("clock") is not tensor:
+            tensor = groups[0].get("clock")
+            if not isinstance(tensor, Tensor) or tensor is not self.tensor:
                 self.count = now(self.config, groups)
                 with torch.inference_mode(False):
                     tensor = torch.full((), self.count, dtype=torch.float64, device=device)

@@ -55,6 +55,15 @@ def empty_like(param: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(param if is_distributed(param) else local(param), dtype=dtype)
 
 
+def gathered(param: "DTensor", part: Tensor) -> Tensor:
+    """The whole of a tensor that is spread as `param` is."""
+    return (
+        type(param)
+        .from_local(part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+        .full_tensor()
+    )
+
+
 def sendable[T](value: T) -> T | Tensor:
     """A part of the state in a form that a checkpoint tool can gather: neither gloo nor NCCL carries int16."""
     return value.int() if is_distributed(value) and value.dtype == torch.int16 else value
@@ -91,6 +100,11 @@ def total(value: Number, spread: Spread, device: torch.device) -> Number:
         result = result.to(device if device.type == kind else kind)
         dist.all_reduce(result, group=group)
     return result.to(device)
+
+
+def store() -> dist.Store:
+    """Where ranks can leave notes for each other, without waiting as they do in a collective."""
+    return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
 
 
 def process_count() -> int:

@@ -38,6 +38,8 @@ def to_torch(optimizer: torch.optim.Optimizer, dtype: torch.dtype | None = None)
     for group, packed, row in zip(optimizer.param_groups, saved["param_groups"], rows, strict=True):
         groups.append(_torch_group(optimizer, ours.__name__, packed, row))
         rule = optimizer.algorithm.rule(group)
+        if ours.__name__ == "Muon" and (rule.elementwise or any(param.dim() != 2 for param in group["params"])):
+            raise ValueError(f"group {row['group']}: torch.optim.Muon takes only matrices, and has no AdamW inside")
         for param, key in zip(group["params"], packed["params"], strict=True):
             own = torch.float32 if param.dtype == torch.float16 else param.dtype
             wanted = own if dtype is None or own.is_complex else dtype
@@ -61,7 +63,7 @@ def _torch_group(optimizer: Optimizer, name: str, packed: Group, row: dict[str, 
     group = deepcopy({key: value for key, value in packed.items() if key not in ours})
     if not switchable:
         group.pop("decoupled_weight_decay", None)
-        group |= {"decoupled_weight_decay": True} if native else {}
+        group |= {"decoupled_weight_decay": True} if "decoupled_weight_decay" in optimizer.defaults else {}
     if packed.get("decay_steps") and optimizer.config.cycle_steps(0):
         group["weight_decay"] = row["weight_decay"]
     if optimizer.schedule is not None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from dwindle import torch_compat
 from dwindle.kernels.cuda.queued import is_capturing
 from dwindle.kernels.table import Number
+from dwindle.optim import distributed
 from dwindle.optim.distributed import is_distributed, process_count, total
 
 PATIENCE = 8  # Steps for which it looks for a norm to compare.
@@ -62,7 +63,7 @@ class NormScope:
         staged = "torch.distributed.pipelining" in sys.modules
         deadline = time.monotonic() + (WAIT if self.first is None and (flattened or staged) else 0)
         try:
-            store = dist.PrefixStore("dwindle/norms", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+            store = dist.PrefixStore("dwindle/norms", distributed.store())
             if self.first is None:
                 if not 0 < squares < math.inf:
                     return

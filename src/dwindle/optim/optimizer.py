@@ -139,9 +139,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def _read_clock(self, reading: Reading, bound: Bound, gate: Number | None) -> list[Action]:
         """Set this step's η, and return the actions that count the step."""
-        given, reading = self._groups.restart(self.param_groups)
+        on_device = bound.queued and (isinstance(gate, Tensor) or self.config.capturable)
         counted = self._shards.is_later_one(bound.params)
-        self._plan(reading).claim(given, reading.members)
+        self._clock.read(self.param_groups, reading.settings, bound.batch.device if on_device else None, counted)
+        if counted:
+            return []
         # Distributed Checkpoint takes such a step to make the state appear.
         if reading.settings.has_no_rate() and not is_capturing() and not (gate or bound.squares()):
             return []

@@ -129,13 +129,15 @@ def _strength(group: Group, in_paper_unit: bool, steps: int | None) -> float:
 
 def _check_class(spec: Spec, ours: Group, saved: Group, index: int) -> None:
     name, numbers = spec.name, spec.numbers(ours)
-    if "momentum" in saved and "momentum" in numbers:  # Three rules call their state momentum_buffer.
-        theirs, mine = (("dampening" in keys, "centered" in keys) for keys in (saved, spec.keys))
+    if "momentum" in saved and "momentum" in numbers:  # Four rules call their state momentum_buffer.
+        theirs, mine = ([key in keys for key in ("dampening", "centered", "ns_steps")] for keys in (saved, spec.keys))
         if theirs != mine:
             raise ValueError(
                 f"the checkpoint's momentum is not {name}'s (SGDW's includes the rate, SGD's does not, and RMSprop's "
                 "is normalized): resume with the class that wrote it"
             )
+    if bool(saved.get("use_muon", True)) != bool(ours.get("use_muon", True)) and "ns_steps" in spec.keys:
+        raise ValueError(f"group {index} of the checkpoint differs in use_muon: build the groups as the saved run did")
     for key in numbers:
         if key not in saved:
             raise ValueError(f"group {index} of the checkpoint has no {key!r}: it is damaged, or not from {name}")

@@ -78,7 +78,7 @@ class SGDW(Optimizer, NotInTorch):
 
 
 class SGDWR(SGDW):
-    """`SGDW` with `schedule=restarts(first_cycle, cycle_mult, floor, warmup)`, and the paper's decay by default."""
+    """`SGDW` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
 
     def __init__(
         self,
@@ -90,6 +90,7 @@ class SGDWR(SGDW):
         cycle_mult: float = 2,
         floor: float = 0,
         warmup: int = 0,
+        peak_mult: float = 1,
         weight_decay: Default | float = NO_DECAY,
         maximize: bool = False,
         foreach: bool | None = None,
@@ -99,5 +100,5 @@ class SGDWR(SGDW):
     ) -> None:
         super().__init__(
             params, lr, momentum, weight_decay=weight_decay, maximize=maximize, foreach=foreach, capturable=capturable,
-            fused=fused, **with_restarts(options, restarts(first_cycle, cycle_mult, floor, warmup)),
+            fused=fused, **with_restarts(options, restarts(first_cycle, cycle_mult, floor, warmup, peak_mult)),
         )  # fmt: skip

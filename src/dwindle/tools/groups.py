@@ -13,8 +13,8 @@ from dwindle.text import table
 
 _PEFT_WRAPPERS = re.compile(r"\b(base_layer|modules_to_save\.\w+)\.")
 _PARAMETRIZED = re.compile(r"\bparametrizations\.(\w+)\.original(\d*)$")
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_MATRICES = (nn.Linear, nn.Bilinear, nn.Embedding, nn.EmbeddingBag, *_CONVOLUTIONS)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_MATRICES = (nn.Linear, nn.Bilinear, nn.Embedding, nn.EmbeddingBag, *CONVOLUTIONS)
 # Patterns in names, where neither a parameter's shape nor its module's class tells its role.
 _EMBEDDING = re.compile(r"emb(ed|_|$)")
 _LOW_RANK_FACTOR = re.compile(r"^(lora|hada|lokr)_(embedding_|w\d_)?[ABab](_|$)")
@@ -55,7 +55,7 @@ def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iter
     for name, p in model.named_parameters(remove_duplicate=False):
         if isinstance(p, nn.UninitializedParameter):
             raise ValueError(f"{name} has no shape yet: run one forward pass before param_groups")
-        if role := _spared_role(model, name, p, decay_embeddings):
+        if role := spared_role(model, name, p, decay_embeddings):
             reasons.setdefault(p, role)
 
     groups = Groups()
@@ -74,7 +74,7 @@ def _row(name: str, p: nn.Parameter, why: str | None) -> dict[str, object]:
     return {"parameter": name, "shape": tuple(p.shape), "group": group, "why": why}
 
 
-def _spared_role(model: nn.Module, name: str, p: nn.Parameter, decay_embeddings: bool) -> str | None:
+def spared_role(model: nn.Module, name: str, p: nn.Parameter, decay_embeddings: bool) -> str | None:
     """What `p` is to its module, if that is a reason to spare it."""
     # weight_norm keeps its gain as original0; the other originals stand for the tensor itself.
     path, _, leaf = _PARAMETRIZED.sub(lambda m: m[1] + "_g" * (m[2] == "0"), name).rpartition(".")

@@ -44,10 +44,10 @@ class TorchOps(NumberOps):
     def from_bits(self, x: Tensor) -> Tensor:
         return x.view(torch.float32)
 
-    def around(self, table: tuple[int, ...], x: Value) -> tuple[Value, Value]:
+    def around(self, table: tuple[int, ...], x: Value) -> tuple[Value, Value, Value]:
         array = _on_device(table, x.device)
         after = torch.searchsorted(array, x, right=True)
-        return array.take(after - 1), array.take(after)
+        return array.take(after - 1), array.take(after), (after - 1).to(array.dtype)
 
 
 TORCH = TorchOps()

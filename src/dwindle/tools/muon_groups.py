@@ -1,0 +1,66 @@
+"""Which of a model's parameters Muon suits."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from dwindle.tools.groups import CONVOLUTIONS, Groups, param_groups, spared_role
+
+# Layers whose rows are separate things, such as classes or experts, and those that read raw patches.
+_NOT_HIDDEN = re.compile(r"(^|\.)(lm_head|head|classifier|score|qa_outputs|router|gate)(\.(fc|layer|weight$)|$)|embed")
+_MUON = {"use_muon": True, "adjust_lr_fn": "match_rms_adamw"}
+_METHODS = {"Muon": _MUON, "Muon, stacked": _MUON | {"stacked": True}, "AdamW": {"use_muon": False}}
+
+
+def muon_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iterable[str] | None = None) -> Groups:
+    """The groups of `param_groups`, split for `Muon`, so that AdamW's rate and decay carry over.
+
+    Hidden matrices, convolutions and each expert of a stack take Muon. Embeddings, the output layer, routers, depthwise
+    convolutions and vectors take AdamW. A tied parameter does if any of its uses does.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> [(group["param_names"], group["use_muon"]) for group in muon_groups(model)]
+    [(['0.weight'], True), (['2.weight'], False), (['0.bias', '2.bias'], False)]
+    """
+    plain, groups = param_groups(model, decay_embeddings=decay_embeddings, spare=spare), Groups()
+    outputs, methods = set(_outputs(model)), dict[nn.Parameter, str]()
+    for name, p in model.named_parameters(remove_duplicate=False):
+        if methods.get(p) != "AdamW":
+            methods[p] = "AdamW" if p in outputs else _method(model, name, p)
+    for group in plain:
+        for method, settings in _METHODS.items():
+            if members := {
+                n: p for n, p in zip(group["param_names"], group["params"], strict=True) if methods[p] == method
+            }:
+                groups.append(group | {"params": list(members.values()), "param_names": list(members)} | settings)
+    pairs = zip(plain.rows, model.parameters(), strict=True)
+    groups.rows = [row | {"method": methods[p] if p.requires_grad else None} for row, p in pairs]
+    return groups
+
+
+def _method(model: nn.Module, name: str, p: nn.Parameter) -> str:
+    path = re.sub(r"\.parametrizations\..*", "", name.rpartition(".")[0])
+    owner = model.get_submodule(path)
+    convolves = isinstance(owner, CONVOLUTIONS)
+    if p.ndim < 2 or p.is_complex() or spared_role(model, name, p, decay_embeddings=False) or _NOT_HIDDEN.search(name):
+        return "AdamW"
+    if p.ndim == 3 and not convolves:
+        return "Muon, stacked" if min(p.shape[1:]) > 1 else "AdamW"
+    return "Muon" if min(p.shape[:2]) > 1 else "AdamW"
+
+
+def _outputs(model: nn.Module) -> Iterator[nn.Parameter]:
+    """Those of the layer that the model names as its output, or else of its last layer."""
+    named = [
+        getattr(m, method)
+        for m in model.modules()
+        for method in ("get_output_embeddings", "get_classifier")
+        if hasattr(m, method)
+    ]
+    layers = [
+        m for name, m in model.named_modules() if isinstance(m, (nn.Linear, *CONVOLUTIONS)) and "lora_" not in name
+    ]
+    for layer in [method() for method in named] if named else layers[-1:]:
+        if isinstance(layer, nn.Module):
+            yield from layer.parameters()
