@@ -110,12 +110,29 @@ def cosine(steps, floor=0, warmup=0):
     return Schedule(eta, lambda t: steps)
 
 
-def restarts(first_cycle, cycle_mult=2, floor=0, warmup=0):
+def wsd(steps, cooldown, floor=0, warmup=0, shape="linear"):
+    def eta(t):
+        gone = min(1, max(0, t - steps + cooldown) / cooldown)
+        left = {"linear": 1 - gone, "sqrt": 1 - math.sqrt(gone), "cosine": math.cos(math.pi * gone / 2) ** 2}[shape]
+        return t / warmup if t < warmup else floor + (1 - floor) * left
+
+    return Schedule(eta, lambda t: steps)
+
+
+def linear(steps, floor=0, warmup=0):
+    return Schedule(
+        lambda t: np.interp(t, [0, warmup, steps][not warmup :], [0, 1, floor][not warmup :]), lambda t: steps
+    )
+
+
+def restarts(first_cycle, cycle_mult=2, floor=0, warmup=0, peak_mult=1):
     def locate(t):
         cycle = 0
         while t >= (length := round(first_cycle * cycle_mult**cycle)):
             t, cycle = t - length, cycle + 1
-        return cosine(length, floor, 0 if cycle else warmup).eta(t), length
+        if not cycle:
+            return cosine(length, floor, warmup).eta(t), length
+        return floor + max(0, peak_mult**cycle - floor) * cosine(length).eta(t), length
 
     return Schedule(lambda t: locate(t)[0], lambda t: locate(t)[1])
 

@@ -131,6 +131,8 @@ def test_a_tensor_of_several_pieces_counts_its_step_once(use_kernel):
     [
         dwindle.restarts(2, warmup=1),
         dwindle.restarts(2, 1),
+        dwindle.restarts(2, peak_mult=0.5),
+        dwindle.wsd(6, 4, shape="sqrt"),
         dwindle.cosine(6, 0.1),
         dwindle.step_drop([2]),
         lambda t: 0.5**t,
@@ -140,7 +142,7 @@ def test_a_capturable_schedule_runs_on_the_device(schedule, use_kernel):
     results = []
     for name in ("triton", "numba"):
         params = model(use_kernel(name), torch.float64, [5])
-        steps = None if isinstance(schedule, dwindle.schedules.Cosine) else 6
+        steps = None if dwindle.schedules.cycle_at(schedule, 0) else 6
         optimizer = dwindle.AdamW(params, normalized_decay=0.1, total_steps=steps, schedule=schedule, capturable=True)
         for _ in range(5):
             optimizer.step()

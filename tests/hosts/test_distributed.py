@@ -34,6 +34,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import dwindle
 from dwindle.kernels.cpu.kernel import CpuKernel
+from dwindle.optim import matrices, sharing
 
 STEPS = range(6)
 CLIP = 0.5  # Below every norm of these runs.
@@ -505,3 +506,68 @@ def test_a_gathered_state_dict_is_sharded_again(broadcast):
     train(model, optimizer, range(3, 7), share)
     train(resumed, second, range(3, 7), share)
     assert_same(weights(resumed), weights(model))
+
+
+# Muon and tables
+
+
+def muon(model, **options):
+    return dwindle.Muon(dwindle.muon_groups(model), lr=LR, decay=0.5 * LR, **options)
+
+
+def muon_equals_one_process(engine):
+    counts, iterate = [], matrices.orthogonalize
+    model, share = ENGINES[engine](deep_network())
+    with mock.patch.object(matrices, "orthogonalize", lambda x, *rest: counts.append(len(x)) or iterate(x, *rest)):
+        train(model, muon(model, max_grad_norm=CLIP), STEPS, share)
+    assert_equal_on_all_ranks(weights(model))
+    return weights(model), sum(counts)
+
+
+def deep_network():
+    """In float64, since the iteration magnifies rounding. Four of its matrices have one shape."""
+    model = network(torch.float64)
+    return nn.Sequential(*model[:3], *(nn.Linear(5, 5, dtype=torch.float64) for _ in range(4)), *model[3:])
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module .* returned a view tensor")
+@pytest.mark.parametrize(
+    ("engine", "count"), [("ddp", 2), ("fsdp2", 2), ("fsdp2", 3), ("hsdp", 4), ("tensor_parallel", 2)]
+)
+def test_muon_equals_one_process_and_the_ranks_share_its_work(engine, count):
+    alone = deep_network()
+    train(alone, muon(alone, max_grad_norm=CLIP), STEPS)
+    results = ranks(count).run(muon_equals_one_process, engine)
+    assert_near(results[0][0], weights(alone))
+    assert sum(matrices for _, matrices in results) == 6 * len(STEPS)
+    assert all(matrices for _, matrices in results)
+
+
+@on_ranks(2)
+def test_muon_shares_nothing_between_ranks_with_different_gradients():
+    results = []
+    with mock.patch.object(sharing, "WAIT", 0.2):
+        for _ in range(1 + dist.get_rank()):
+            model = deep_network()
+            train(model, muon(model), STEPS, my_share())
+            results.append(weights(model))
+    assert_same(results[0], results[-1])
+    dist.barrier()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@on_ranks(2)
+def test_a_table_under_ddp_keeps_its_replicas_equal(sparse):
+    torch.manual_seed(0)
+    ours, theirs = dwindle.Embedding(40_000, 8, sparse=sparse), nn.Embedding(40_000, 8)
+    theirs.load_state_dict(ours.state_dict())
+    for layer, kind in ((ours, dwindle.AdamW), (theirs, torch.optim.AdamW)):
+        model, optimizer = DistributedDataParallel(layer), kind(layer.parameters(), LR)
+        for step in STEPS:
+            optimizer.zero_grad()
+            model(torch.tensor([step, 7 + dist.get_rank()])).square().sum().backward()
+            optimizer.step()
+            if dist.get_rank():
+                layer.weight.sum()
+    assert_equal_on_all_ranks(weights(ours))
+    assert_near(weights(ours), weights(theirs))

@@ -13,9 +13,12 @@ from hypothesis import strategies as st
 import dwindle
 
 FLOORS, WARMUPS = st.floats(0, 1), st.integers(0, 4)
+SHAPES = st.sampled_from(["linear", "sqrt", "cosine"])
 SCHEDULES = (
     st.tuples(st.just("cosine"), st.integers(5, 150), FLOORS, WARMUPS)
-    | st.tuples(st.just("restarts"), st.integers(5, 30), st.sampled_from([1, 1.1, 1.5, 2, 3]), FLOORS, WARMUPS)
+    | st.tuples(st.just("restarts"), st.integers(5, 30), st.sampled_from([1, 1.1, 1.5, 2, 3]), FLOORS, WARMUPS, FLOORS)
+    | st.tuples(st.just("linear"), st.integers(5, 150), FLOORS, WARMUPS)
+    | st.tuples(st.just("wsd"), st.integers(54, 150), st.integers(1, 50), FLOORS, WARMUPS, SHAPES)
     | st.tuples(st.just("step_drop"), st.lists(st.integers(4, 150), max_size=4), FLOORS, WARMUPS)
 )
 
@@ -64,6 +67,11 @@ def test_restarts_agree_with_torchs():
         ("restarts", (-1,), "first_cycle"),
         ("restarts", (10, 0.5), "cycle_mult"),
         ("restarts", (10, float("nan")), "cycle_mult"),
+        ("restarts", (10, 2, 0, 0, 1.5), "peak_mult"),
+        ("linear", (10, 0, 10), "warmup"),
+        ("wsd", (10, 0.2), "cooldown"),
+        ("wsd", (10, 8, 0, 3), "cooldown"),
+        ("wsd", (10, 2, 0, 0, "exp"), "shape"),
         ("step_drop", (30,), "milestones"),
         ("step_drop", ([-1],), "milestone"),
         ("step_drop", ([3], -0.1), "factor"),

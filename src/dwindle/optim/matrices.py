@@ -1,10 +1,11 @@
-"""Muon's step. The usual kernels take the momentum, and then the decay and the rounding. Between them is the iteration."""
+"""Muon's step: a usual kernel for the momentum, the iteration, and a usual kernel for the decay and the rounding."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -90,7 +91,7 @@ class _Keeping(rules.Rule):
 class _Chunk(NamedTuple):
     """Parameters of one form. `stack` holds their directions, each laid out as its parameter is."""
 
-    model: Tensor  # A parameter, if they are distributed. Otherwise any tensor of their shape.
+    model: Tensor  # One of them.
     stack: Tensor
     before: Kernel
     after: Kernel
@@ -107,49 +108,40 @@ class MatrixKernel:
         self.whole = cache(partial(kind, variant, device, operands, addresses, settings))  # Only for the norm.
         self.sharing = sharing.of(settings)
         self.stages = [Settings(len(settings.table) - 1, len(GROUP_COLUMNS) + 2) for _ in range(2)]
-        wide, method = FLOATS[variant.precision], variant.method
-        first = replace(
-            variant, method=method._replace(rule=_Keeping(rule), decoupled=False), moments=(*variant.moments, wide)
-        )
-        second = replace(
-            variant,
-            method=method._replace(rule=rules.SGD(), decoupled=True, maximize=False, clipped=False),
-            grad=wide,
-            moments=(),
-        )
-        kinds = [
-            kind if issubclass(kind, TensorKernel) else choice.kernel_for(v, device, choice.forced())
-            for v in (first, second)
-        ]
+        self.grads, self.given, count = operands.grad.tolist(), addresses, len(params)
+        first, second = _stages(rule, variant)
 
-        # The second kernel gets copies of the scalars, since the first has advanced them. `extra` follows the step's tensors.
-        parts, count, width = [distributed.local(param) for param in params], len(params), len(second.scalars)
-        self.scalars = operands.scalars[:, :width].ravel().tolist()
-        self.copies = torch.zeros(
-            count * width, dtype=getattr(torch, variant.scalar_dtype), device=device if kind.queued else "cpu"
-        )
-        groups = _chunks(params, parts, CHUNK.get(device.type, DEVICE_CHUNK), max(1, distributed.process_count()))
-        scratch = torch.empty(
-            max(len(rows) * parts[rows[0]].numel() for rows in groups), dtype=getattr(torch, wide.dtype), device=device
-        )
+        parts = [distributed.local(param) for param in params]
+        groups = _chunks(params, parts, CHUNK.get(device.type, DEVICE_CHUNK))
+        size = max(len(rows) * parts[rows[0]].numel() for rows in groups)
+        scratch = torch.empty(size, dtype=getattr(torch, variant.precision), device=device)
         stacks = [_stack_like(scratch, parts[rows[0]], len(rows)) for rows in groups]
-        directions = dict(
-            zip((i for rows in groups for i in rows), (t for stack in stacks for t in stack), strict=True)
-        )
-        self.extra = [*(directions[i] for i in range(count)), *self.copies]
-        self.given, self.addresses = addresses, np.concatenate([addresses, [t.data_ptr() for t in self.extra]])
-        own = len(addresses) + np.arange(count)
+        directions = dict(zip(chain(*groups), chain(*stacks), strict=True))
+        # The second kernel gets copies of the scalars, since the first advances them.
+        self.scalars = operands.scalars[:, : len(second.scalars)].ravel().tolist()
+        dtype = getattr(torch, variant.scalar_dtype)
+        self.copies = torch.zeros(len(self.scalars), dtype=dtype, device=device if kind.queued else "cpu")
+
+        self.extra = [*(directions[i] for i in range(count)), *self.copies]  # They follow the step's tensors.
+        self.addresses = np.concatenate([addresses, [tensor.data_ptr() for tensor in self.extra]])
+        own, copies = np.split(np.arange(len(addresses), len(self.addresses)), [count])
         before = operands._replace(arrays=np.column_stack([operands.arrays, own]))
-        copied = len(addresses) + count + np.arange(count * width).reshape(count, width)
-        after = operands._replace(grad=own, arrays=operands.arrays[:, : len(variant.weights.dtypes)], scalars=copied)
-        self.chunks = []
-        for rows, stack in zip(groups, stacks, strict=True):
-            stages = zip(kinds, (first, second), (before, after), self.stages, strict=True)
-            kernels = [k(v, device, Operands._make(c[rows] for c in o), self.addresses, s) for k, v, o, s in stages]
-            self.chunks.append(
-                _Chunk(params[rows[0]] if distributed.is_distributed(params[rows[0]]) else stack[0], stack, *kernels)
+        weights = operands.arrays[:, : len(variant.weights.dtypes)]
+        after = operands._replace(grad=own, arrays=weights, scalars=copies.reshape(count, -1))
+
+        def build(stage: Variant, all_rows: Operands, rows: list[int], numbers: Settings) -> Kernel:
+            kernel = kind if issubclass(kind, TensorKernel) else choice.kernel_for(stage, device, choice.forced())
+            return kernel(stage, device, Operands._make(column[rows] for column in all_rows), self.addresses, numbers)
+
+        self.chunks = [
+            _Chunk(
+                params[rows[0]],
+                stack,
+                build(first, before, rows, self.stages[0]),
+                build(second, after, rows, self.stages[1]),
             )
-        self.grads = operands.grad.tolist()
+            for rows, stack in zip(groups, stacks, strict=True)
+        ]
 
     def squares(self, tensors: Sequence[Tensor]) -> Number:
         return self.whole().squares(tensors)
@@ -171,24 +163,27 @@ class MatrixKernel:
         for model, stack, before, after in self.chunks:
             before.prepare(tensors)()
             if model.numel():
-                self.sharing.apply(
-                    partial(self._orthogonalize, self.rule.matrix_shape(model.shape)),
-                    model,
-                    stack,
-                    self.rule.matrix_shape(model.shape),
-                )
+                self.sharing.apply(self._orthogonalize, model, stack, self.rule.matrix_shape(model.shape))
             after.prepare(tensors)()
 
-    def _orthogonalize(self, shape: tuple[int, int], matrices: Tensor) -> Tensor:
-        rule = self.rule
-        return orthogonalize(matrices, rule.coefficients, rule.steps, rule.eps).mul_(
-            ADJUSTMENTS[rule.adjustment](*shape)
-        )
+    def _orthogonalize(self, matrices: Tensor) -> Tensor:
+        rule, size = self.rule, ADJUSTMENTS[self.rule.adjustment](*matrices.shape[1:])
+        return orthogonalize(matrices, rule.coefficients, rule.steps, rule.eps).mul_(size)
 
 
-def _chunks(params: list[Tensor], parts: list[Tensor], limit: int, ranks: int) -> list[list[int]]:
+def _stages(rule: MuonRule, variant: Variant) -> tuple[Variant, Variant]:
+    """The first writes the direction, and the second takes it for a gradient."""
+    wide, method = FLOATS[variant.precision], variant.method
+    first = method._replace(rule=_Keeping(rule), decoupled=False)
+    second = method._replace(rule=rules.SGD(), decoupled=True, maximize=False, clipped=False)
+    return replace(variant, method=first, moments=(*variant.moments, wide)), replace(
+        variant, method=second, grad=wide, moments=()
+    )
+
+
+def _chunks(params: list[Tensor], parts: list[Tensor], limit: int) -> list[list[int]]:
     """The positions of the parameters that are iterated together. Every rank must arrive at the same."""
-    forms = defaultdict(list)
+    forms, ranks = defaultdict(list), max(1, distributed.process_count())
     for i, (param, part) in enumerate(zip(params, parts, strict=True)):
         forms[param.shape, getattr(param, "placements", None), param.stride(), is_dense(part)].append(i)
     sizes = {form: ranks * max(1, limit // max(1, form[0].numel())) for form in forms}

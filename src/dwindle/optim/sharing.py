@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -39,7 +39,8 @@ class Sharing:
     def apply(self, function: Callable[[Tensor], Tensor], model: Tensor, stack: Tensor, shape: tuple[int, int]) -> None:
         """Put each matrix through `function`. `stack` holds this rank's parts of some tensors like `model`."""
         if distributed.is_distributed(model):
-            mesh, groups = model.device_mesh, model.device_mesh.get_all_groups()
+            mesh = model.device_mesh
+            groups: Sequence[dist.ProcessGroup | None] = mesh.get_all_groups()
             whole = torch.stack([distributed.gathered(model, part.to(mesh.device_type)) for part in stack])
         else:
             whole, groups = stack, [dist.group.WORLD] if self.replicated and distributed.process_count() else []

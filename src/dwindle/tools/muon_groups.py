@@ -9,8 +9,13 @@ from dwindle.tools.groups import CONVOLUTIONS, Groups, param_groups, spared_role
 
 # Layers whose rows are separate things, such as classes or experts, and those that read raw patches.
 _NOT_HIDDEN = re.compile(r"(^|\.)(lm_head|head|classifier|score|qa_outputs|router|gate)(\.(fc|layer|weight$)|$)|embed")
-_MUON = {"use_muon": True, "adjust_lr_fn": "match_rms_adamw"}
-_METHODS = {"Muon": _MUON, "Muon, stacked": _MUON | {"stacked": True}, "AdamW": {"use_muon": False}}
+_LAYERS = (nn.Linear, *CONVOLUTIONS)
+_MUON: dict[str, object] = {"use_muon": True, "adjust_lr_fn": "match_rms_adamw"}
+_METHODS: dict[str, dict[str, object]] = {
+    "Muon": _MUON,
+    "Muon, stacked": _MUON | {"stacked": True},
+    "AdamW": {"use_muon": False},
+}
 
 
 def muon_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iterable[str] | None = None) -> Groups:
@@ -52,15 +57,8 @@ def _method(model: nn.Module, name: str, p: nn.Parameter) -> str:
 
 def _outputs(model: nn.Module) -> Iterator[nn.Parameter]:
     """Those of the layer that the model names as its output, or else of its last layer."""
-    named = [
-        getattr(m, method)
-        for m in model.modules()
-        for method in ("get_output_embeddings", "get_classifier")
-        if hasattr(m, method)
-    ]
-    layers = [
-        m for name, m in model.named_modules() if isinstance(m, (nn.Linear, *CONVOLUTIONS)) and "lora_" not in name
-    ]
-    for layer in [method() for method in named] if named else layers[-1:]:
-        if isinstance(layer, nn.Module):
-            yield from layer.parameters()
+    getters = [getattr(m, name, None) for m in model.modules() for name in ("get_output_embeddings", "get_classifier")]
+    named = [layer for getter in getters if getter and isinstance(layer := getter(), nn.Module)]
+    layers = [m for name, m in model.named_modules() if isinstance(m, _LAYERS) and "lora_" not in name]
+    for layer in named or layers[-1:]:
+        yield from layer.parameters()
