@@ -113,9 +113,11 @@ def ema():
         lists = {who: [[p.detach() for p in m.parameters()] for m in (averaged[who], model)] for who in kinds}
         calls = {who: partial(kind, *lists[who], torch.tensor(1)) for who, kind in kinds.items()}
         a, b = torch.ones(2, sum(p.nbytes for p in model) // 4)
-        cases[f"{name}, {dtype}"] = warmed_race(calls | {"one add_ of as many bytes": partial(a.add_, b)}, 3)
+        cases[f"{name}, {dtype}"] = warmed_race(calls, 2)
+        floor = {"one add_ of as many bytes": partial(a.add_, b), "dwindle": calls["dwindle"]}
+        cases[f"{name}, {dtype}, against memory"] = warmed_race(floor, 2)
         calls = {who: partial(averaged[who].update_parameters, model) for who in kinds}
-        cases[f"{name}, {dtype}, whole update"] = warmed_race(calls, 3)
+        cases[f"{name}, {dtype}, whole update"] = warmed_race(calls, 2)
     return cases
 
 

@@ -43,7 +43,7 @@ class _Planned:
     """The kernels for one list of averages, and the count of the update that they last took."""
 
     batch: Batch
-    states: list[State]
+    states: list[State]  # Only 16-bit averages have any.
     count: int
 
 
@@ -71,7 +71,7 @@ class Ema:
         key = distributed.local(averages[0]).data_ptr()
         planned = self._planned.get(key)
         # The kernels count for themselves, so a caller whose count stands still gets new noise too.
-        if planned and count - planned.count in (0, 1) and len(planned.states) == len(averages):
+        if planned and count - planned.count in (0, 1):
             tensors = planned.batch.bind(averages, planned.states, weights)
             if tensors is not None:
                 planned.count = count
@@ -105,4 +105,4 @@ def _plan(averages: list[Tensor], weights: list[Tensor], decay: float, count: in
     state: States = defaultdict(dict)
     bound = Plan(members, settings, count).bind(aliases, state)
     atomic.run(bound.changes)
-    return replace(bound, changes=()), [state[alias] for alias in aliases]
+    return replace(bound, changes=()), [own for alias in aliases if (own := state[alias])]
