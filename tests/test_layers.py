@@ -24,7 +24,7 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "optim": PLAIN | TORCH | {"embedding", "kernels", "torch_compat", "numpy"},
     "optax": PLAIN | JAX | {"numpy"},
     "tools": PLAIN | TORCH | JAX | {"optim", "torch_compat", "numpy"},
-    "hosts": PLAIN | TORCH | {"optim"},
+    "hosts": PLAIN | TORCH | {"optim", "tools"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
     "__init__": PLAIN | {"embedding", "hosts", "optim", "optax", "tools"},

@@ -126,3 +126,10 @@ def test_compact_moments_resume(stage, tmp_path):
 def test_our_clipping_is_refused_since_a_step_sees_one_shard(stage):
     with pytest.raises(ValueError, match="gradient_clipping"):
         advance(start(stage, partial(OURS, max_grad_norm=CLIP)), STEPS)
+
+
+@STAGES
+@on_ranks(2)
+def test_muon_is_refused_since_a_shard_is_no_matrix(stage):
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        advance(start(stage, lambda groups: dwindle.Muon([groups[0], groups[1] | {"use_muon": False}])), STEPS)

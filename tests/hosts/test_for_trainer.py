@@ -6,9 +6,10 @@ import tokenizers
 import torch
 import transformers
 import trl
-from hosts.common import LR, THIRD_PARTY_WARNINGS, assert_near, assert_same
+from hosts.common import LR, THIRD_PARTY_WARNINGS, assert_near, assert_same, weights
 from hosts.hugging_face import (
     CONSTANT,
+    DATA,
     STEPS,
     TOKENS,
     UNUSUAL,
@@ -65,6 +66,35 @@ def test_restarts_are_logged_described_and_saved(tmp_path):
     assert_near(logged(trainer, "learning_rate"), LR * torch.tensor([1, 0.5, 1, 0.85355339]))
     assert trainer.optimizer.optimizer.describe()[0]["lr"] == pytest.approx(LR / 2)
     assert trainer.optimizer.state_dict()["param_groups"][0]["lr"] == LR
+
+
+class TorchsMuonAndAdamW(torch.optim.AdamW):
+    """AdamW, which leaves the blocks' matrices to torch's Muon at the same rate."""
+
+    def __init__(self, model):
+        matrices = [p for p in model.transformer.h.parameters() if p.ndim == 2]
+        self.muon = torch.optim.Muon(matrices, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+        tables = [model.transformer.wte.weight, model.transformer.wpe.weight]
+        vectors = [p for p in model.parameters() if p.ndim == 1]
+        super().__init__([{"params": tables, "weight_decay": 0.5}, {"params": vectors}], LR, (0.7, 0.9), 1e-4, 0)
+
+    def step(self, closure=None):
+        self.muon.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+        self.muon.step()
+        super().step()
+
+
+def test_muon_takes_the_whole_model_and_resumes(tmp_path):
+    model, args = tiny_gpt2(), arguments(tmp_path, **UNUSUAL)
+    Trainer(model, args, train_dataset=DATA, optimizers=(TorchsMuonAndAdamW(model), None)).train()
+    ours = run(args, dwindle.Muon, timescale=2 / LR)
+    moved = weights(model) - weights(tiny_gpt2())
+    assert (weights(ours.model) - weights(model)).norm() < 0.03 * moved.norm()  # torch iterates in bfloat16.
+    assert [(g["eps"], g.get("betas")) for g in ours.optimizer.param_groups] == [
+        (1e-7, None),
+        *[(1e-4, (0.7, 0.9))] * 2,
+    ]
+    assert_same(outcome(run(args, dwindle.Muon, timescale=2 / LR, resume=True)), outcome(ours))
 
 
 def test_other_classes_groups_and_late_changes(tmp_path):

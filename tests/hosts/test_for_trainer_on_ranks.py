@@ -5,6 +5,7 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 from accelerate import DistributedType, PartialState
@@ -49,6 +50,12 @@ def test_fsdp2_by_accelerate(tmp_path):
     assert {type(p) for p in ours.optimizer.state} == {DTensor}
     assert_matches(ours, sharded(tmp_path / "torch", THEIRS, theirs=True))
     assert_same(outcome(sharded(tmp_path, CONSTANT, resume=True, **OPTIONS)), outcome(ours))
+
+    muon = sharded(tmp_path / "muon", THEIRS, optimizer=dwindle.Muon)
+    with fresh_accelerate():
+        unsharded = run(arguments(tmp_path / "ddp", **THEIRS), dwindle.Muon)
+    torch.testing.assert_close(outcome(muon), outcome(unsharded), rtol=0, atol=LR / 10)
+    assert_same(outcome(sharded(tmp_path / "muon", THEIRS, resume=True, optimizer=dwindle.Muon)), outcome(muon))
 
 
 @on_ranks(2)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from dwindle import units
 from dwindle.optim.adam import AdamW
+from dwindle.tools.muon_groups import muon_groups
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -28,7 +29,7 @@ def for_trainer(
     """What the Trainer's `optimizer_cls_and_kwargs=` takes: `optimizer`, with the settings of `args` and `options`.
 
     The rate, betas, eps and weight decay come from `args`, unless `options` has them. `groups` is a function of the
-    model, such as `dwindle.param_groups`. By default the Trainer's own choice of parameters decays.
+    model, such as `dwindle.param_groups`. The default is the Trainer's own choice, or for Muon `muon_groups`.
     """
     if not hasattr(args, "adam_beta1"):
         raise TypeError(f"for_trainer takes the Trainer's TrainingArguments first, not a {type(args).__name__}")
@@ -39,7 +40,8 @@ def for_trainer(
     _keep_under_deepspeed(args)
     # A trial, so that a mistake shows on this line, and not after the data has loaded.
     _build(args, optimizer, [{"params": [torch.zeros(1, 1)]}], options)
-    return _Factory, {"args": args, "optimizer": optimizer, "groups": groups or _trainers_groups, **options}
+    groups = groups or (muon_groups if _is_muon(optimizer) else _trainers_groups)
+    return _Factory, {"args": args, "optimizer": optimizer, "groups": groups, **options}
 
 
 class _Factory:
@@ -59,11 +61,13 @@ class _Factory:
 def _build(
     args: "TrainingArguments", make: Callable[..., Optimizer], groups: list[Group], options: dict[str, object]
 ) -> Optimizer:
+    if _is_muon(make):  # Its own eps belongs to the iteration.
+        groups = [group if group.get("use_muon", True) else {"eps": args.adam_epsilon} | group for group in groups]
     optimizer = make(groups, **_settings(args, make, options))
     if schedule := getattr(optimizer, "schedule", None):
-        if args.lr_scheduler_type != "constant":
+        if (kind := getattr(args.lr_scheduler_type, "value", args.lr_scheduler_type)) != "constant":
             raise ValueError(
-                f"the optimizer has a schedule, and the Trainer's {_name(args.lr_scheduler_type)!r} one would multiply "
+                f"the optimizer has a schedule, and the Trainer's {kind!r} one would multiply "
                 'it. Set lr_scheduler_type="constant", and give any warmup= to the optimizer\'s schedule.'
             )
         optimizer.param_groups[:] = [_LoggedGroup(group, schedule) for group in optimizer.param_groups]
@@ -73,7 +77,8 @@ def _build(
 def _settings(args: "TrainingArguments", make: Callable[..., Optimizer], options: dict[str, object]) -> Group:
     settings: Group = {"lr": args.learning_rate}
     if "betas" in inspect.signature(make).parameters:
-        settings |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        settings["betas"] = args.adam_beta1, args.adam_beta2
+        settings |= {} if _is_muon(make) else {"eps": args.adam_epsilon}
     decay = next((key for key in (*units.KEYWORDS, "l2") if options.get(key) is not None), None)
     if decay is None:
         settings["weight_decay"] = args.weight_decay
@@ -84,6 +89,10 @@ def _settings(args: "TrainingArguments", make: Callable[..., Optimizer], options
     if decay == "normalized_decay" and args.max_steps > 0 and options.keys().isdisjoint({"schedule", "first_cycle"}):
         settings["total_steps"] = args.max_steps
     return settings | options
+
+
+def _is_muon(make: Callable[..., Optimizer]) -> bool:
+    return "ns_steps" in inspect.signature(make).parameters
 
 
 def _trainers_groups(model: nn.Module) -> list[Group]:
@@ -104,10 +113,6 @@ def _keep_under_deepspeed(args: "TrainingArguments") -> None:
             raise ValueError('DeepSpeed\'s configuration has an "optimizer", which would replace this one: remove it')
         # With offloading, Accelerate would swap in DeepSpeed's Adam.
         plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
-
-
-def _name(choice: object) -> object:
-    return getattr(choice, "value", choice)
 
 
 class _LoggedGroup(dict[str, Any]):

@@ -65,7 +65,8 @@ class MuonRule(rules.Rule):
         if param.dim() < 2 or param.is_complex():
             raise ValueError(
                 f"{name} is {param.dtype} of shape {tuple(param.shape)}, and Muon steps real matrices: build the "
-                "groups with dwindle.muon_groups(model), or put it in a group with use_muon=False"
+                "groups with dwindle.muon_groups(model), or put it in a group with use_muon=False. DeepSpeed and FSDP1 "
+                "flatten matrices, so shard with fully_shard"
             )
 
     def matrix_shape(self, shape: torch.Size) -> tuple[int, int]:
