@@ -25,7 +25,19 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), scope)
 
 
-@pytest.mark.parametrize("module", ["schedules", "optim.adam", "optim.averaging", "optim.sgd", "optim.muon", "tools.muon_groups", "embedding.layers", "optax"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        "schedules",
+        "optim.adam",
+        "optim.averaging",
+        "optim.sgd",
+        "optim.muon",
+        "tools.muon_groups",
+        "embedding.layers",
+        "optax",
+    ],
+)
 def test_docstrings_hold(module):
     failed, attempted = doctest.testmod(import_module(f"dwindle.{module}"))
     assert attempted

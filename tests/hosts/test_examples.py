@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import re
 import runpy
 import sys
@@ -30,6 +31,10 @@ def assert_learns(output):
 @pytest.mark.parametrize("name", ["hugging_face_trainer", "hugging_face_accelerate", "lightning_module", "jax_optax"])
 def test_in_one_process(name):
     assert_learns(output_of(name))
+
+
+def test_word_vectors_beat_chance():
+    assert float(re.search(r"loss (\S+)", output_of("word_vectors")).group(1)) < math.log(4) - 0.03
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "tensor_parallel", "zero"])

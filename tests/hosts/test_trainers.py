@@ -290,3 +290,32 @@ def test_lightnings_command_line_builds_what_python_would(tmp_path, monkeypatch,
     train(expected, getattr(dwindle, name)(expected.parameters(), **options), [0, 0, 0])
     assert_same(weights(first.model), weights(expected))
     assert_same(weights(again.model), weights(expected))
+
+
+def test_a_table_under_lightning_goes_by_rows_and_its_checkpoint_is_current(tmp_path):
+    class Recommender(lightning.LightningModule):
+        def __init__(self, home):
+            super().__init__()
+            torch.manual_seed(0)
+            self.home, self.table, self.steps_owed = home, home[0](50_000, 8), 0
+
+        def training_step(self, index):
+            if debt := getattr(getattr(self.table.weight, "ledger", None), "debt", None):
+                self.steps_owed = debt.log.now
+            return self.table(index).square().sum()
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(range(0, 48, 2), batch_size=2)
+
+        def configure_optimizers(self):
+            return self.home[1](self.parameters(), lr=LR, weight_decay=0.5)
+
+    saved = []
+    for home in (torch.nn.Embedding, torch.optim.AdamW), (dwindle.Embedding, dwindle.AdamW):
+        options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "enable_checkpointing": False}
+        trainer, module = lightning.Trainer(max_epochs=1, **options, **QUIET), Recommender(home)
+        trainer.fit(module)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        saved.append(torch.load(tmp_path / "last.ckpt", weights_only=True)["state_dict"])
+    assert module.steps_owed == 5
+    assert_near(*saved)

@@ -6,7 +6,7 @@ import tracemalloc
 
 import psutil
 import torch
-from cases import ADAMW, FLOAT32, STORAGE, each, fill, train, weights
+from cases import ADAMW, FLOAT32, SOME_PAIRS, STORAGE, each, fill, train, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -80,6 +80,26 @@ def test_the_first_step_and_a_load_allocate_the_state_alone_and_saving_nothing(s
         with Allocations() as made:
             action()
         assert 0 <= sum(made.sizes) - arrays * size < 1000
+
+
+class NoFloat64(TorchDispatchMode):
+    """As on Apple's GPUs. Single numbers stay on the host."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        assert not any(torch.is_tensor(t) and t.dim() and t.dtype == torch.float64 for t in tree_leaves(result)), func
+        assert (kwargs or {}).get("dtype") != torch.float64 or not any(torch.is_tensor(t) and t.dim() for t in args), (
+            func
+        )
+        return result
+
+
+@each(("case", "storage"), [(case, storage) for case, storage in SOME_PAIRS if storage.dtype != torch.float64])
+def test_the_tensor_path_needs_no_float64_on_the_device(case, storage, use_kernel):
+    optimizer = case.build(weights(storage.dtype, use_kernel("tensor")), max_grad_norm=1.0, **storage.settings)
+    with NoFloat64():
+        optimizer.load_state_dict(train(optimizer, 2).state_dict())
+        assert train(optimizer, 1).grad_norm > 1
 
 
 def test_memory_is_flat_over_100_000_steps():

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dwindle.ops import Value
+
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -26,9 +28,13 @@ class Reader:
             self.addresses[:count], self.prints[:] = zip(*map(_fingerprint, tensors[:count]), strict=True)
 
 
-def _fingerprint(t: object) -> tuple[int, int]:
-    if not isinstance(t, Tensor) or type(t) not in PLAIN or t.layout != torch.strided:
+def _fingerprint(t: Value) -> tuple[int, int]:
+    if type(t) not in PLAIN or t.layout is not torch.strided:
         return 0, id(type(t))
+    if t.is_cpu and t.is_contiguous():  # The usual case, in half the time.
+        address, size = t.data_ptr(), t.nbytes
+        backed = not size or (address and size + t.storage_offset() * t.itemsize <= t.untyped_storage().nbytes())
+        return address, hash((t.dtype, t.shape, t.is_neg(), t.is_conj(), backed))
     return address_of(t), hash((t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj(), is_backed(t)))
 
 

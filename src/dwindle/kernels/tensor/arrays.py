@@ -1,6 +1,7 @@
 """Stored tensors as the formats expect them, a bounded number of elements at a time."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from dwindle.ops import NumberOps, Value
 
 CPU_PIECE = 1 << 18  # The temporaries stay in the cache.
 DEVICE_PIECE = 1 << 22  # Each launch has enough to do.
+SHRINK = 2.0**-72
 INTEGERS = {1: torch.int8, 2: torch.int16}
 
 
@@ -102,8 +104,14 @@ def _split(tensors: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
 @torch.no_grad()
 def sum_of_squares(grads: Sequence[Tensor]) -> float:
     """The sum of the squares of tensors on one device."""
-    if not grads:
-        return 0.0
-    dtype = torch.float32 if grads[0].is_mps else torch.float64  # Apple's GPUs have no float64.
-    norms = [torch.linalg.vector_norm(part, dtype=dtype) for grad in grads for (part,) in pieces([grad])]
-    return torch.stack(norms).cpu().double().square().sum().item()
+    parts = [part for grad in grads for (part,) in pieces([grad]) if part.numel()]
+    total = _sum_of_squares(parts)
+    if total == math.inf:  # Perhaps only the squares overflowed.
+        return _sum_of_squares(part * SHRINK for part in parts) / SHRINK**2
+    return total
+
+
+def _sum_of_squares(parts: Iterable[Tensor]) -> float:
+    """It needs no float64 on the device, which Apple's GPUs lack."""
+    norms = [torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in parts]
+    return sum(norm * norm for norm in torch.stack(norms).tolist()) if norms else 0.0
