@@ -155,6 +155,15 @@ def mark_as_parameter(tensor: Any) -> None:
     tensor._is_param = True
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", True))
+
+
+def is_transforming() -> bool:
+    """Whether this runs under `torch.vmap` or another transform of `torch.func`."""
+    return getattr(torch._C, "_are_functorch_transforms_active", bool)()
+
+
 def count_aliases(tensor: Tensor) -> int | None:
     """How many other tensors share its storage, or None if torch does not tell."""
     try:

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import dwindle
+from dwindle import rules
 from dwindle.embedding import ledger, watched
+from dwindle.optim.spec import Algorithm
 
 ROWS, WIDTH = 120, 5
 
@@ -294,6 +297,7 @@ class Side:
 OPERATIONS = [name for name, value in vars(Side).items() if callable(value) and not name.startswith("_")]
 
 
+@pytest.mark.filterwarnings("ignore:.*takes dense steps")
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(OPERATIONS), min_size=1, max_size=8))
 def test_any_sequence_of_operations_meets_current_values(names):
@@ -310,6 +314,8 @@ READS = {
     "a new parameter": lambda layer: nn.Parameter(layer.weight),
     "from_pretrained": lambda layer: nn.Embedding.from_pretrained(layer.state_dict()["weight"]).weight,
     "vector": lambda layer: nn.utils.parameters_to_vector(layer.parameters()),
+    "nested": lambda layer: layer(torch.nested.nested_tensor([torch.arange(9, 99)], layout=torch.jagged)).values(),
+    "vmap": lambda layer: torch.vmap(layer)(torch.arange(ROWS)),
     "as_subclass": lambda layer: layer.weight.as_subclass(torch.Tensor),
     "tensor": lambda layer: torch.as_tensor(layer.weight.detach(), dtype=torch.float32),
     "text": lambda layer: torch.tensor([float(repr(layer.weight).split(",")[0].split("[")[-1])]),
@@ -341,6 +347,9 @@ def test_usual_bookkeeping_neither_settles_the_table_nor_makes_its_gradient_dens
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
         assert layer.weight.grad.norm() <= 1.001 and layer.weight.shape == (ROWS, WIDTH)  # noqa: PT018
+        nn.utils.clip_grad_value_(layer.parameters(), 0.5)
+        assert layer.weight.grad.data.norm(2) == layer.weight.grad.detach().norm() > 0
+        layer.weight.register_hook(print).remove()
         scaler.step(optimizer)
         scaler.update()
         optimizer.describe(), layer.train(), layer.weight.device, layer(torch.tensor([3]))
@@ -410,3 +419,43 @@ def test_a_compiled_model(tied):
         assert cls is not dwindle.AdamW or is_behind(layer) != tied
         results.append(layer.weight.data)
     torch.testing.assert_close(*results)
+
+
+def test_a_hook_from_before_the_optimizer_gets_a_dense_gradient():
+    ours, theirs = pair()
+    for layer, cls in ((ours, dwindle.AdamW), (theirs, torch.optim.AdamW)):
+        layer.weight.register_hook(lambda grad: grad.clamp(max=0.01))
+        train(layer, cls(layer.parameters()), 3)
+    torch.testing.assert_close(ours.weight.data, theirs.weight.data)
+
+
+def test_a_table_in_shared_memory_owes_nothing():
+    layer = pair()[0].share_memory()
+    train(layer, dwindle.AdamW(layer.parameters()), 2)
+    assert not is_behind(layer)
+
+
+def test_a_view_that_keeps_a_table_dense_is_warned_of_once():
+    vectors = torch.randn(ROWS, WIDTH)
+    layer = dwindle.Embedding.from_pretrained(vectors, freeze=False)
+    optimizer = dwindle.AdamW(layer.parameters())
+    with pytest.warns(UserWarning, match="dense steps") as caught:
+        train(layer, optimizer, 45)
+    assert len(caught) == 1
+    del vectors
+    train(layer, optimizer, 1)
+    assert is_behind(layer)
+
+
+def test_a_rule_that_is_linear_only_in_small_moments_takes_the_dense_step():
+    @dataclass(frozen=True)
+    class Clipped(rules.SGDW):
+        def update(self, op, g, state, s):
+            return op.maximum(-2.0, op.minimum(2.0, super().update(op, g, state, s)))
+
+    class Optimizer(dwindle.SGDW):
+        algorithm = Algorithm(lambda group: Clipped(), decouples=True)
+
+    layer = pair()[0]
+    train(layer, Optimizer(layer.parameters()), 2)
+    assert not is_behind(layer)

@@ -159,3 +159,10 @@ def test_the_adamw_groups_are_torchs_adamw():
         fill(params_of(optimizer), 0)
         train(optimizer, 3)
     assert_close(ours, theirs)
+
+
+def test_a_step_under_autocast_is_the_same():
+    plain, cast = (dwindle.Muon(weights(shapes=[(8, 200), (3, 3)])) for _ in range(2))
+    with torch.autocast("cpu"):
+        train(cast, 1)
+    assert snapshot(cast) == snapshot(train(plain, 1))

@@ -103,3 +103,24 @@ def test_the_expressions_use_every_operation_and_each_back_end_has_them_all():
 def test_what_a_back_end_could_misread_is_refused_when_the_rule_is_recorded(function, kernel):
     with pytest.raises((TypeError, RuntimeError), match=r"cannot|unsupported"):
         stepped(kernel, function=function)
+
+
+@dataclass(frozen=True)
+class Sign(rules.Rule):
+    @property
+    def slots(self):
+        return {}
+
+    def update(self, op, g, state, s):
+        return op.where(g > 0, s.lr, -s.lr) + op.where(op.bits(g) < 0, s.lr / 2, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
+def test_a_choice_between_two_settings_stays_a_float(dtype, kernel):
+    class Signed(Optimizer, NotInTorch):
+        algorithm = Algorithm(lambda group: Sign())
+
+    p = torch.ones(2, dtype=dtype, device=kernel)
+    p.grad = torch.tensor([3, -3]).to(p)
+    Signed([p], {}, lr=0.25).step()
+    assert p.tolist() == [0.75, 1.125]

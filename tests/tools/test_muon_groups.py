@@ -83,3 +83,11 @@ def test_audit_and_watch_read_muons_decay():
         model(torch.randn(4, 8)).square().sum().backward()
         optimizer.step()
     assert [row["applied"] for row in watcher.latest] == pytest.approx([0.02, 0, 0.02, 0], rel=1e-3)
+
+
+def test_names_that_only_resemble_an_embedding_or_a_router_and_several_heads():
+    body = transformers.LlamaModel(transformers.LlamaConfig(**SMALL))
+    assert [row["method"] for row in dwindle.muon_groups(body).rows].count("Muon") == 7
+    heads = {"value_head": nn.Linear(4, 2), "classifier": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))}
+    model = nn.ModuleDict(heads | {"embedder": nn.ModuleDict({"gate": nn.Linear(4, 4)})})
+    assert dwindle.muon_groups(model)[0]["param_names"] == ["classifier.0.weight", "embedder.gate.weight"]

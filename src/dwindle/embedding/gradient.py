@@ -23,7 +23,7 @@ SCALINGS = {
 CLEARINGS = {"zero_", "_foreach_zero_"}
 # Properties and methods that read no value.
 METADATA = {
-    *("register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"),
+    *("register_hook", "register_post_accumulate_grad_hook", "_post_accumulate_grad_hooks"),
     *("shape", "dtype", "device", "layout", "ndim", "itemsize", "nbytes", "requires_grad", "grad_fn", "grad_dtype"),
     *("is_leaf", "retains_grad", "is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_quantized", "_version"),
     *(
@@ -103,6 +103,8 @@ class RowGradient(Tensor):
         with torch_compat.plain_tensors():
             if name in METADATA:
                 return function(*args, **kwargs)
+            if name in ("data", "detach") and len(args) == 1 and args[0].made_dense() is None:
+                return args[0]
             if name in CLEARINGS or _needs_only_rows(name, args, kwargs):
                 part = (lambda g: g.sparse) if name in CLEARINGS else RowGradient.rows
                 first = replaced(args[0], cls, lambda g: part(g) if g.made_dense() is None else g.dense())
@@ -114,6 +116,9 @@ class RowGradient(Tensor):
 
 def _needs_only_rows(name: str, args: Sequence[Value], kwargs: dict[str, Value]) -> bool:
     others = [x for x in (*args[1:], *kwargs.values()) if not (x is None or x is False or isinstance(x, torch.dtype))]
+    if name in ("clamp_", "clip_") and not args[1:]:
+        low, high = (kwargs.get(key) for key in ("min", "max"))
+        return all(isinstance(x, int | float) for x in others) and (low or 0) <= 0 <= (high or 0)
     if name in NORMS:
         order = next(iter(others), 2)
         whole = kwargs.get("dim") is None and len(others) <= 1

@@ -65,8 +65,10 @@ class _NumPy(ArrayOps):
 
 
 _OPS = _NumPy(np)
-# Five weights to try a step on. Three measure the form above, and two with no special values check it.
-_THETA, _MOMENTUM, _ROOT = np.array([[1, 0, 0, 0.7, -3], [0, 1, 1, -0.3, -0.01], [1, 0, 1, 0.2, 1e-4]])
+# Weights to try a step on. Three measure the form above, and the others check it, from tiny values to huge ones.
+_THETA, _MOMENTUM, _ROOT = np.array(
+    [[1, 0, 1], [0, 1, 0], [0, 1, 1], [0.7, -0.3, 0.2], [-3, -0.01, 1e-4], [0, -1e12, 1e6], [0, 1e-12, 1e-9]]
+).T
 
 
 def measure(
@@ -85,7 +87,7 @@ def measure(
         expected = [_THETA - shrink * _THETA - _MOMENTUM * (plain + adaptive / (_ROOT + eps))]
         expected += [factor * moment for factor, moment in zip(idle.factors, before, strict=True)]
         found = np.array([theta, *after])
-        holds = (abs(found - expected) <= 1e-13 * abs(found)).all() and shrink < 1 and eps > 0
+        holds = (abs(found - expected) <= 1e-12 * abs(found)).all() and shrink < 1 and eps > 0
     return idle if holds and min(idle.factors, default=0) >= 0 else None, [float(x) for x in new]
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from dwindle.embedding.watched import MARK
+from dwindle.embedding.watched import MARK, settle_for
 from dwindle.ops import Value
 
 
@@ -36,6 +36,7 @@ class Embedding(_Marking, nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         self._mark()  # `to_empty` makes a new parameter without registering it.
+        settle_for(input, self.weight)
         return super().forward(input)
 
 
@@ -49,4 +50,5 @@ class EmbeddingBag(_Marking, nn.EmbeddingBag):
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         self._mark()
+        settle_for(input, self.weight)
         return super().forward(input, offsets, per_sample_weights)

@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 import numpy as np
 from torch import Tensor
@@ -35,7 +35,7 @@ class Debt:
     log: Log
     stamps: np.ndarray  # For each row, its entry in the log.
     noise_count: float = 0.0
-    terms: Value = None  # What the optimizer must not change while it lasts.
+    plan: Value = None  # How the optimizer stepped, which must not change while the debt lasts.
 
     @classmethod
     def of(cls, variant: Variant, kernel: type[Kernel], arrays: list[Tensor], param_index: int) -> "Debt":
@@ -43,18 +43,32 @@ class Debt:
         return cls(variant, kernel, arrays, param_index, log, np.zeros(len(arrays[0]), np.int32))
 
 
+@dataclass(eq=False)
+class Alias:
+    storage: int
+
+
 class Ledger:
     def __init__(self) -> None:
         self.debt: Debt | None = None
         self.lock = threading.RLock()  # Reading writes, and threads may read at once.
-        self.aliases: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # Those that report to this ledger.
+        self.aliases: WeakSet[Alias] = WeakSet()  # Those that report to this ledger.
         self.looks_sparse = False  # The last lookup asked for a sparse gradient.
-        self.hooked = False  # A hook waits for a dense gradient.
+        self.exposed = 0  # Steps in a row that a plain view has made dense.
+
+    def note_alias(self, tensor: Tensor) -> Alias:
+        """The tensor must keep what this returns. With a weak reference of its own, torch could not swap it."""
+        self.aliases.add(alias := Alias(tensor.untyped_storage().data_ptr()))
+        return alias
 
     def sees_every_read(self, arrays: list[Tensor]) -> bool:
-        """Whether no plain view, such as a NumPy array, has been kept of any of them."""
-        known = [alias.untyped_storage().data_ptr() for alias in self.aliases.values()]
-        return all(torch_compat.count_aliases(t) == known.count(t.untyped_storage().data_ptr()) for t in arrays)
+        """Whether no other process shares any of them, and no plain view, such as a NumPy array, has been kept."""
+        if any(array.is_cpu and array.is_shared() for array in arrays):
+            return False
+        known = [alias.storage for alias in self.aliases]
+        seen = all(torch_compat.count_aliases(t) == known.count(t.untyped_storage().data_ptr()) for t in arrays)
+        self.exposed = 0 if seen else self.exposed + 1
+        return seen
 
     def catch_up(self, indices: np.ndarray) -> None:
         """Make some rows current. They must be all different."""

@@ -39,6 +39,12 @@ def claim(param: Tensor) -> None:
         torch_compat.mark_as_parameter(param)
 
 
+def settle_for(index: Tensor, table: Tensor) -> None:
+    """Another subclass, such as a nested tensor, takes a call before the table can see it."""
+    if type(index) is not Tensor and isinstance(table, Watched):
+        table.ledger.settle()
+
+
 def watch(tensor: Tensor, ledger: Ledger) -> None:
     tensor.__class__ = Watched
     vars(tensor)["ledger"] = ledger
@@ -68,9 +74,7 @@ class Watched(Tensor):
             result = function(*args, **kwargs)
             if name == "detach":  # It has to keep the class, and so a state dict that lives on slows nothing down.
                 watch(result, args[0].ledger)
-                args[0].ledger.aliases[id(result)] = result
-            elif name == "register_hook":
-                args[0].ledger.hooked = True
+                vars(result)["_alias"] = args[0].ledger.note_alias(result)
             elif function is torch.autograd.grad:
                 inputs = zip(args[1], result, strict=False)
                 return tuple(g.to_dense() if isinstance(x, cls) and _shown(x, g) is not g else g for x, g in inputs)
@@ -114,8 +118,14 @@ def _as_lookup(function: Value, args: Sequence[Value]) -> tuple[Callable[..., Te
         table, index = args
     else:
         return None
-    plain = type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and not index.is_nested
-    if not (plain and isinstance(table, Watched) and table.dim() == 2 and index.device == table.device):
+    plain = type(index) is Tensor and index.dtype in (torch.int64, torch.int32) and not torch_compat.is_transforming()
+    if not (
+        plain
+        and not index.is_nested
+        and isinstance(table, Watched)
+        and table.dim() == 2
+        and index.device == table.device
+    ):
         return None
     if function is not Tensor.__getitem__:
         return function, table, index
@@ -125,7 +135,11 @@ def _as_lookup(function: Value, args: Sequence[Value]) -> tuple[Callable[..., Te
 def _look_up(function: Callable[..., Tensor], table: Watched, index: Tensor, options: dict[str, Value]) -> Tensor:
     ledger = table.ledger
     learns = (
-        MARK in vars(table) and table.requires_grad and torch.is_grad_enabled() and is_alone() and not ledger.hooked
+        MARK in vars(table)
+        and table.requires_grad
+        and torch.is_grad_enabled()
+        and is_alone()
+        and not torch_compat.has_gradient_hooks(table)
     )
     if learns:
         ledger.looks_sparse = bool(options.get("sparse"))

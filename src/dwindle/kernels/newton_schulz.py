@@ -21,7 +21,7 @@ def orthogonalize(x: Tensor, coefficients: Coefficients, steps: int, eps: float)
     direct, by_gram = 20 * aspect + 10, 4 * aspect + 34
     if x.dtype == torch.float32 and _has_bfloat16(x.device) and not (x.is_cpu and BFLOAT16_GAIN * by_gram < direct):
         x = _directly(x.bfloat16(), coefficients, steps, tall)
-    elif by_gram < direct:
+    elif by_gram < direct and _float32_is_whole():
         for done in range(0, steps, BETWEEN_RESTARTS):
             x = _by_gram(x, coefficients, min(BETWEEN_RESTARTS, steps - done), tall)
     else:
@@ -51,6 +51,11 @@ def _by_gram(x: Tensor, coefficients: Coefficients, steps: int, tall: bool) -> T
             gram = polynomial @ gram @ polynomial
     assert product is not None
     return (x.mT @ product.mT).mT if tall else product @ x
+
+
+def _float32_is_whole() -> bool:
+    """`set_float32_matmul_precision` can make it bfloat16, in which the iteration on the Gram matrix diverges."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
 
 
 def _has_bfloat16(device: torch.device) -> bool:

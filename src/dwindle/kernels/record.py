@@ -91,11 +91,12 @@ class GraphOps:
     def where(self, condition: Node, a: Value, b: Value) -> Node:
         if not isinstance(condition, Node) or condition.dtype != "bool":
             raise TypeError("op.where needs a comparison of a rule's values as its condition")
-        a, b = _promote(a, b)
-        if condition.varying and not a.varying:
+        like: list[Node] = []
+        if condition.varying and not any(isinstance(x, Node) and x.varying for x in (a, b)):
             # A choice between two scalars is as precise as the arrays that decide it.
-            decider = next(node for node in _ordered([condition], {}) if node.op in COMPARISONS and node.varying)
-            a, b = _promote(a, b, decider.args[0])[:2]
+            like = [next(n for n in reversed(_ordered([condition], {})) if n.op in COMPARISONS and n.varying).args[0]]
+            like = [self.cast(like[0], "float32")] if like[0].dtype == "int32" and any(map(_is_float, (a, b))) else like
+        a, b = _promote(a, b, *like)[:2]
         return Node(Op.WHERE, a.dtype, a.varying, condition, a, b)
 
     def maximum(self, a: Value, b: Value) -> Node:
@@ -131,10 +132,14 @@ def _promote(*args: Value) -> list[Node]:
     nodes = [x for x in args if isinstance(x, Node)]
     arrays = [x for x in nodes if x.varying]
     dtype = max((x.dtype for x in arrays or nodes), key=DTYPES.index, default="float64")
-    if dtype in DTYPES[:2] and any(isinstance(x, float) for x in args):
+    if dtype in DTYPES[:2] and any(map(_is_float, args)):
         raise TypeError(f"a rule cannot mix {dtype} with a float: use op.cast or op.where")
     operands = [GRAPH.cast(x, dtype) if isinstance(x, Node) else Node(Leaf.CONSTANT, dtype, False, key=x) for x in args]
     return [x if x.varying or not arrays else Node(Op.SPREAD, dtype, True, x) for x in operands]
+
+
+def _is_float(x: Value) -> bool:
+    return x.dtype in DTYPES[2:] if isinstance(x, Node) else isinstance(x, float)
 
 
 class Graph(NamedTuple):

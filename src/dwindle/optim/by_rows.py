@@ -4,6 +4,7 @@ The other rows are left alone if an idle step would not move them, and are owed 
 Otherwise all rows take it now.
 """
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,8 @@ from dwindle.optim.batch import Entry
 from dwindle.optim.groups import Member
 from dwindle.optim.state import State, StateSpec, stored_moments
 from dwindle.optim.tensor_checks import check_grad
+
+PATIENCE = 20  # Dense steps in a row after which a table says why.
 
 
 def _may_go_by_rows(member: Member) -> bool:
@@ -53,14 +56,14 @@ def unchanged_spec(param: Tensor, state: State, member: Member) -> StateSpec | N
     """The last step's, while its debt shows that nothing has touched the tensors. Any other debt is settled."""
     if not isinstance(param, Watched) or not (debt := param.ledger.debt):
         return None
-    spec, terms = debt.terms
-    if terms == _terms(state, member) and param.grad is not None and param.grad.dtype == param.dtype:
+    spec, outline = debt.plan
+    if outline == _outline(state, member) and param.grad is not None and param.grad.dtype == param.dtype:
         return spec
     param.ledger.settle()
     return None
 
 
-def _terms(state: State, member: Member) -> object:
+def _outline(state: State, member: Member) -> object:
     held = [(key, type(value), value.data_ptr() if isinstance(value, Tensor) else 0) for key, value in state.items()]
     return member.method, member.param_index, held
 
@@ -91,6 +94,13 @@ class RowStep:
 
     def prepare(self) -> Action:
         self.settings.wait()
+        if isinstance(param := self.entry.param, Watched) and param.ledger.exposed == PATIENCE:
+            param.ledger.exposed += 1
+            warnings.warn(
+                f"{self.entry.member.name} takes dense steps, because another tensor or an array shares its memory "
+                "or its state's, as the argument of from_pretrained does. Delete that, or make it a copy.",
+                stacklevel=2,
+            )
         variant, table = self.entry.spec.variant, self.settings.table
         scalars, shared = [scalar.item() for scalar in self.scalars], Shared(*table[0, : len(Shared._fields)])
         step, after = idle.measure(variant, scalars, table[self.entry.member.group_index + 1].tolist(), shared)
@@ -103,8 +113,10 @@ class RowStep:
             book = param.ledger if isinstance(param, Watched) else ledger.Ledger()
             with book.lock:
                 book.catch_up(self.indices)
-                pays = step is not None and watched.rows_pay(param, len(self.indices))
-                if step is None or not pays or not (self._owe(book, step, after) or (step.is_still and not book.debt)):
+                others_wait = False
+                if step is not None and watched.rows_pay(param, len(self.indices)):
+                    others_wait = (step.is_still and not book.debt) or self._owe(book, step, after)
+                if not others_wait:
                     book.settle()
                     self._take_densely()
                     return
@@ -118,7 +130,7 @@ class RowStep:
     def _owe(self, book: ledger.Ledger, step: idle.Idle, after: list[float]) -> bool:
         """Enter this step as owed to the other rows, if they can wait."""
         param, member, spec, _, state = self.entry
-        if not isinstance(param, Watched) or not watched.is_alone() or (step.is_still and not book.debt):
+        if not isinstance(param, Watched) or not watched.is_alone():
             return False
         if not (book.debt and book.debt.log.append(step)):
             book.settle()
@@ -129,7 +141,7 @@ class RowStep:
             debt.log.append(step)
             for array in self.arrays[1:]:
                 watched.watch(array, book)
-            debt.terms = spec, _terms(state, member)
+            debt.plan = spec, _outline(state, member)
             book.debt = debt
         book.debt.stamps[self.indices], book.debt.noise_count = book.debt.log.now, after[-1]
         return True

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
@@ -169,7 +170,9 @@ class MatrixKernel:
 
     def _orthogonalize(self, matrices: Tensor) -> Tensor:
         rule, size = self.rule, ADJUSTMENTS[self.rule.adjustment](*matrices.shape[1:])
-        return orthogonalize(matrices, rule.coefficients, rule.steps, rule.eps).mul_(size)
+        # In 16 bits, the iteration on the Gram matrix diverges.
+        with nullcontext() if matrices.is_meta else torch.autocast(matrices.device.type, enabled=False):
+            return orthogonalize(matrices, rule.coefficients, rule.steps, rule.eps).mul_(size)
 
 
 def _stages(rule: MuonRule, variant: Variant) -> tuple[Variant, Variant]:

@@ -90,10 +90,11 @@ class Optimizer(torch.optim.Optimizer):
             if bound.batch.on_cuda and is_capturing():
                 self._check_capture(bound)
             squares = self._norm(bound, params) if self.config.max_grad_norm else None
+            # A step is taken if this is None, or else finite and not negative. On a GPU the kernels decide.
             gate = squares if overflow is None else scaler.gate(squares, overflow, self._stays_on_device(bound))
             if isinstance(gate, float) and not 0 <= gate < math.inf:
                 atomic.run(bound.changes)
-                if not gate < 0:
+                if gate != scaler.OVERFLOW:
                     warnings.warn(SKIPPED, stacklevel=2)
                 return loss
             if gate is not None or reading.settings.live:
@@ -108,7 +109,7 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("make_fx and FakeTensorMode cannot trace dwindle's step: call it outside of them")
         if self._fresh:
             clock.catch_up(self.config, self.param_groups, self.state.values())
-            rounding.end_of_row(self)
+            rounding.begin(self)
             self._fresh = False
         return self._groups.read(self.param_groups)
 
@@ -224,6 +225,7 @@ class Optimizer(torch.optim.Optimizer):
         state, changes = checkpoint.loaded(self.spec, self.param_groups, state_dict)
         atomic.run([*changes, partial(vars(self).update, state=state, _plans={}, _squares=None, _fresh=False)])
         self._groups.restart(self.param_groups)
+        rounding.begin(self)
         for hook in torch_compat.load_hooks(self, "post"):
             hook(self)
 

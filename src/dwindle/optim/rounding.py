@@ -40,7 +40,8 @@ def first_count(optimizer: object, params: Sequence[Tensor]) -> int:
     return (len(_siblings.waiting) - 1) * SIBLING_GAP % PERIOD
 
 
-def end_of_row(optimizer: object) -> None:
+def begin(optimizer: object) -> None:
+    """Once one of them has stepped or loaded, later optimizers are no longer their siblings."""
     if optimizer in _siblings.waiting:
         _siblings.waiting.clear()
 

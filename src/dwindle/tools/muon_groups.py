@@ -7,8 +7,8 @@ from torch import nn
 
 from dwindle.tools.groups import CONVOLUTIONS, Groups, param_groups, spared_role
 
-# Layers whose rows are separate things, such as classes or experts, and those that read raw patches.
-_NOT_HIDDEN = re.compile(r"(^|\.)(lm_head|head|classifier|score|qa_outputs|router|gate)(\.(fc|layer|weight$)|$)|embed")
+_HEAD = re.compile(r"(^|[._])(head|classifier|score|qa_outputs)$")
+_INSIDE_A_BLOCK = re.compile(r"(^|\.)\d+\.")
 _LAYERS = (nn.Linear, *CONVOLUTIONS)
 _MUON: dict[str, object] = {"use_muon": True, "adjust_lr_fn": "match_rms_adamw"}
 _METHODS: dict[str, dict[str, object]] = {
@@ -48,7 +48,11 @@ def _method(model: nn.Module, name: str, p: nn.Parameter) -> str:
     path = re.sub(r"\.parametrizations\..*", "", name.rpartition(".")[0])
     owner = model.get_submodule(path)
     convolves = isinstance(owner, CONVOLUTIONS)
-    if p.ndim < 2 or p.is_complex() or spared_role(model, name, p, decay_embeddings=False) or _NOT_HIDDEN.search(name):
+    if p.ndim < 2 or p.is_complex() or spared_role(model, name, p, decay_embeddings=False):
+        return "AdamW"
+    parent, _, own = path.rpartition(".")
+    routes = own == "router" or (own == "gate" and hasattr(model.get_submodule(parent), "experts"))
+    if routes or "embed" in ("".join(path.split(".")[-3:]) if convolves else own):  # A convolution embeds patches.
         return "AdamW"
     if p.ndim == 3 and not convolves:
         return "Muon, stacked" if min(p.shape[1:]) > 1 else "AdamW"
@@ -56,9 +60,12 @@ def _method(model: nn.Module, name: str, p: nn.Parameter) -> str:
 
 
 def _outputs(model: nn.Module) -> Iterator[nn.Parameter]:
-    """Those of the layer that the model names as its output, or else of its last layer."""
+    """Those of the last layer of each head. A model that names none has one, unless it ends inside a numbered block."""
     getters = [getattr(m, name, None) for m in model.modules() for name in ("get_output_embeddings", "get_classifier")]
-    named = [layer for getter in getters if getter and isinstance(layer := getter(), nn.Module)]
-    layers = [m for name, m in model.named_modules() if isinstance(m, _LAYERS) and "lora_" not in name]
-    for layer in named or layers[-1:]:
-        yield from layer.parameters()
+    heads = [head for getter in getters if getter and isinstance(head := getter(), nn.Module)]
+    heads += [module for name, module in model.named_modules() if _HEAD.search(name)]
+    for head in heads or [model]:
+        layers = [pair for pair in head.named_modules() if isinstance(pair[1], _LAYERS) and "lora_" not in pair[0]]
+        for name, layer in layers[-1:]:
+            if heads or not _INSIDE_A_BLOCK.search(name):
+                yield from layer.parameters()
