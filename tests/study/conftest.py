@@ -73,7 +73,7 @@ def study_file(tmp_path, pictures):
 
     def study_file(text):
         head = f"data = '{pictures}'\nimage_size = 8\nnetwork = 'convnet'\nwidth = 2\nvalidation = 0.25\n"
-        (tmp_path / "tiny.toml").write_text(head + text)
+        (tmp_path / "tiny.toml").write_text(head + text, encoding="utf-8")
         return "tiny.toml"
 
     return study_file

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from study.stored.write import RUNS
 
-from dwindle.study.report import page
+from dwindle.study.report import study as report
 from dwindle.study.training.loop import Run
 
 STUDY = "study", "study.toml", "--workers=1", "--out=study"
@@ -20,7 +20,7 @@ def steps(monkeypatch):
     shutil.copytree(Path(__file__).with_name("stored"), ".", dirs_exist_ok=True)
     taken, train_on = [], Run.train_on
     monkeypatch.setattr(Run, "train_on", lambda run, plan: (taken.append(run.step), train_on(run, plan)))
-    monkeypatch.setattr(page, "drawings", lambda findings: [])
+    monkeypatch.setattr(report, "drawings", lambda findings: [])
     return taken
 
 

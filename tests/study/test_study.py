@@ -23,11 +23,13 @@ import psutil
 import pytest
 
 from dwindle.cli import main
-from dwindle.study.report import page as report
+from dwindle.study.report import study as report
 from dwindle.study.runs import workers as pools
 from dwindle.study.runs.files import exclusive
-from dwindle.study.runs.records import RunFolder
+from dwindle.study.runs.pool import ThisProcess
+from dwindle.study.runs.progress import Job, Meter, progress_bar
 from dwindle.study.training.loop import Run
+from dwindle.study.training.records import RunFolder
 
 STUDY = ["study", "tiny.toml", "--workers=1"]
 LONG = "epochs = 20\neval_every = 20\nbatch_size = 18\n[optimizers.AdamWR]\nlr = [0.01, 0.02, 0.03]"
@@ -93,12 +95,12 @@ def test_the_report_stands_alone_and_agrees_with_the_table(ask, study_file):
     rows = [row for row in results if (row["optimizer"], row["epochs"]) == ("AdamW", "3")]
     best = min(
         (row for row in rows if row["seed"] == "0"),
-        key=lambda row: (float(row["validation_error"]), float(row["validation_loss"])),
+        key=lambda row: float(row["validation_loss"]),  # Twelve validation images have too few errors to count.
     )
     errors = [
         float(row["test_error"]) for row in rows if all(row[key] == best[key] for key in ("lr", "normalized_decay"))
     ]
-    expected = 3, pytest.approx(statistics.mean(errors)), pytest.approx(statistics.stdev(errors))
+    expected = 3, pytest.approx(statistics.mean(errors)), pytest.approx(statistics.stdev(errors) or None)
     assert tuple(answer["panels"][1][key] for key in ("seeds", "test_error", "spread")) == expected
 
     page = Path(answer["report"]).read_text()
@@ -154,6 +156,54 @@ def test_runs_are_reused_unless_their_settings_or_images_change(ask, study_file,
     assert {row["data"] for row in table()} == {"pictures", "'=moved"}
 
 
+def test_the_table_says_what_each_run_is_in_todays_study(ask, study_file, no_figures):
+    study_file("epochs = 1\nlr = [0.01, 0.02]\n[optimizers.AdamW]")
+    ask(*STUDY)
+    study_file(
+        "epochs = 1\nbest_seeds = [1]\n[optimizers.AdamW]\nlr = [0.02, 0.04]\n"
+        "[optimizers.'=B']\noptimizer = 'AdamW'\nlr = 0.02"
+    )
+    panels = ask(*STUDY)["panels"]
+    rows = table()
+    assert [(row["lr"], row["arm"]) for row in rows if row["role"] == "earlier"] == [("0.01", "")]
+    for arm, panel in zip(("AdamW", "'=B"), panels, strict=True):
+        grid = [row for row in rows if (row["arm"], row["role"]) == (arm, "grid")]
+        chosen = [row for row in rows if (row["arm"], row["chosen"]) == (arm, "True")]
+        assert len(grid) == panel["cells"]
+        assert [float(row["lr"]) for row in chosen] == [panel["lr"]] * 2
+        assert min(grid, key=lambda row: float(row[panel["chosen_by"]])) in chosen
+        assert statistics.mean(float(row["test_error"]) for row in chosen) == pytest.approx(panel["test_error"])
+
+
+def test_later_settings_at_their_defaults_are_the_same_runs(ask, study_file, no_figures):
+    arms = "[optimizers.AdamW]\n[optimizers.SGDW]"
+    study_file(f"epochs = 2\n{arms}")
+    ask(*STUDY)
+    study_file(f"epochs = 2\nbetas = [[0.9, 0.999], [0.8, 0.9]]\nmomentum = [0.9, 0]\nwarmup = 0\n{arms}")
+    answer = ask(*STUDY)
+    assert (answer["runs"], answer["trained"]) == (4, 2)
+    assert [panel["title"] for panel in answer["panels"]][1:3] == ["AdamW, betas 0.8,0.9", "SGDW, momentum 0.9"]
+
+
+def test_names_in_any_script_and_of_any_length_are_drawn(ask, study_file):
+    """A missing glyph, or a label that squeezes the axes away, would warn."""
+    arms = "".join(
+        f"[optimizers.'{name}']\noptimizer = 'AdamW'\n" for name in ("解耦的权重衰减", "long " * 11, "W" * 55)
+    )
+    study_file(f"epochs = 1\nlr = [0.01, 0.1]\n{arms}")
+    assert "解耦的权重衰减" in Path(ask(*STUDY)["report"]).read_text()
+
+
+def test_the_time_left_counts_neither_the_start_nor_what_was_done_before():
+    with progress_bar(10, 8, "run") as bar:
+        meter = Meter(bar, workers=lambda: 2)
+        meter.expect({"begun": Job(1000, 100, step_cost=1), "wide": Job(1000, 1000, step_cost=2)})
+        meter.advance({"begun": 99}, began=0, ended=30)
+        meter.advance({"begun": 0}, began=30, ended=39.9)
+        meter.advance({"wide": 990}, began=0, ended=40)
+        assert (bar.n, bar.postfix) == (pytest.approx(9.01), "0:01:39 left")
+
+
 def test_ctrl_c_goes_on_from_the_middle_of_a_run(ask, study_file, no_figures, steps):
     study_file("epochs = 4\nlr = [0.01, 0.1]\n[optimizers.AdamW]")
     train_on = Run.train_on
@@ -175,7 +225,7 @@ def test_runs_that_share_a_worker_as_on_a_gpu_give_their_own_results(ask, study_
     Path("tiny.toml").write_text(Path("tiny.toml").read_text().replace("convnet", "shake-shake"))
     ask(*STUDY, "--out=alone")
     steps.clear()
-    monkeypatch.setattr(pools, "local_pool", lambda workers, runs: pools.ThisProcess(1, cuda=True))
+    monkeypatch.setattr(pools, "local_pool", lambda workers, runs: ThisProcess(cuda=True))
     ask(*STUDY, "--save-every=0")
     assert steps[:4] == [0, 0, 0, 1]
     assert sorted(table(), key=str) == sorted(table("alone"), key=str)
@@ -307,3 +357,10 @@ def test_ray_with_a_killed_worker_gives_one_processs_results(ask, study_file, no
         assert json.loads(study.communicate(timeout=300)[0])["trained"] == 3
     ask(*STUDY, "--out=whole")
     assert table() == table("whole")
+
+    # A cluster is slow to start, so this one serves `tune` too.
+    Path("mine.py").write_text("def train(lr, weight_decay, seed):\n    return abs(lr - 2) + weight_decay + seed")
+    command = "-m", "dwindle", "tune", "mine.py:train", "--lr=1,2,3", "--runs=4", f"--ray={address}", "--json"
+    with started(*command, env=environment, stdout=subprocess.PIPE) as tune:
+        answer = json.loads(tune.communicate(timeout=300)[0])
+    assert (answer["lr"], answer["loss"], answer["trained"]) == (2, pytest.approx(0.6), 4)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch.nn import functional as F
@@ -16,11 +17,12 @@ import dwindle
 from dwindle.cli import main
 from dwindle.study.data.selection import Selection, load
 from dwindle.study.network import ShakeShake
-from dwindle.study.runs.records import RunFolder
-from dwindle.study.settings import DECAYS, OPTIMIZERS, settle
+from dwindle.study.settings import DECAYS, OPTIMIZERS, SCHEDULES, settle
 from dwindle.study.training.batches import Batches
-from dwindle.study.training.loop import Run
+from dwindle.study.training.loop import Run, make_network
+from dwindle.study.training.memory import least_bytes
 from dwindle.study.training.recipe import recipe
+from dwindle.study.training.records import RunFolder
 
 
 @pytest.fixture
@@ -57,13 +59,18 @@ def test_it_learns_the_digits_and_saves_the_weights_that_it_measured(ask):
     assert (model(images).argmax(1).numpy() != test.labels).mean() == answer["test_error"]
 
 
-def test_training_equals_a_plain_loop_with_torchs_optimizer(pictures):
-    given = {"data": str(pictures), "image_size": 8, "network": "convnet", "width": 2, "batch_size": 10}
+@pytest.mark.parametrize("more", [{}, {"warmup": 0.4, "betas": [0.5, 0.9], "max_grad_norm": 0.1}])
+def test_training_equals_a_plain_loop_with_torchs_optimizer(pictures, more):
+    given = {"data": str(pictures), "image_size": 8, "network": "convnet", "width": 2, "batch_size": 10} | more
     settings = settle(given | {"epochs": 2, "lr": 0.01, "decay": 0.02, "precision": "float32"})
     batches = Batches(load(Selection.of(settings)), torch.device("cpu"))
     run, model = Run(settings, batches), Run(settings, batches).model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=2)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=2, betas=more.get("betas", (0.9, 0.999)))
+    warm = 2 if more else 0
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda step: step / warm if step < warm else (1 + math.cos(math.pi * (step - warm) / (10 - warm))) / 2,
+    )
     for epoch in range(2):
         total = 0
         for plan in batches.epoch(settings, epoch):
@@ -71,6 +78,7 @@ def test_training_equals_a_plain_loop_with_torchs_optimizer(pictures):
             loss = F.cross_entropy(model(images), labels)
             optimizer.zero_grad()
             loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), more.get("max_grad_norm", math.inf))
             optimizer.step()
             scheduler.step()
             total += loss.item() * len(labels)
@@ -83,7 +91,7 @@ def test_training_equals_a_plain_loop_with_torchs_optimizer(pictures):
 def test_every_optimizer_takes_every_decay_under_every_schedule(name):
     """The line that is printed is run on an idle weight, which must shrink as its unit says."""
     restarts = name.endswith("WR")
-    for schedule in ["restarts"] if restarts else ["constant", "drops", "cosine", "restarts"]:
+    for schedule in ["restarts"] if restarts else SCHEDULES:
         steps = 10 if schedule == "restarts" else 70
         shrinks = {"decay": 0.02, "normalized_decay": 0.02 / math.sqrt(steps), "timescale": 1 / 8}
         for unit in DECAYS:
@@ -96,6 +104,51 @@ def test_every_optimizer_takes_every_decay_under_every_schedule(name):
             assert type(optimizer) is type(recipe(settings, 10).make([weight])) is getattr(dwindle, name)
             optimizer.step()
             assert weight.item() == pytest.approx(1 - shrinks[unit]) if unit in shrinks else weight.item() < 1
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("name", ["SGD", "SGDW", "RMSprop"])
+def test_warm_up_and_momentum_reach_the_optimizer(name, schedule):
+    settings = settle({"optimizer": name, "schedule": schedule, "warmup": 1, "momentum": 0.5, "normalized_decay": 0.1})
+    optimizer = eval(recipe(settings, 10).code("[weight]"), {"dwindle": dwindle, "weight": torch.ones(1)})
+    assert [optimizer.schedule(step) for step in (0, 5, 10)] == [0, 0.5, 1]
+    assert optimizer.param_groups[0]["momentum"] == 0.5
+
+
+def test_evaluations_within_an_epoch(ask, tiny):
+    ask(*tiny, "--epochs=1", "--eval-every=0.5", "--out=out")
+    assert [row.epoch for row in RunFolder(Path("out")).record().history] == [0.5, 1]
+
+
+@pytest.mark.parametrize("given", [{"network": "convnet"}, {"depth": 8}, {"depth": 26, "width": 32}, {"depth": 50}])
+def test_the_memory_that_is_asked_for_is_less_than_a_step_holds(given):
+    settings, held = settle(given | {"image_size": 16}), {}
+    model = make_network(settings, 10)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: held.setdefault(x.data_ptr(), x), lambda x: x):
+        model(torch.zeros(16, 3, 16, 16))
+    weights = 8 * sum(map(torch.numel, model.parameters()))
+    outputs = 2 * sum(x.numel() for x in held.values() if x.grad_fn)
+    assert (weights + outputs) / 5 < least_bytes(settings, 16) < weights + outputs
+
+
+@pytest.mark.parametrize("command", ["train", "study"])
+def test_a_network_too_large_for_the_memory_is_refused(refusal, command):
+    Path("big.toml").write_text("depth = 1202\nwidth = [2, 1024]\n[optimizers.AdamW]")
+    words = ["--depth=1202", "--width=1024"] if command == "train" else ["big.toml", "--workers=1"]
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**33, limits[1]))
+    try:
+        assert "GB of memory on the cpu device" in refusal(command, *words)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def test_data_names_are_taken_in_any_spelling_unless_a_folder_has_it(refusal):
+    assert (settle({"data": "Digits"}), settle({"data": "CIFAR-10"}).data) == (settle({}), "cifar10")
+    Path("Digits").mkdir()
+    assert settle({"data": "Digits"}).data == "Digits"
+    Path("table.csv").write_text("x,y\n1,2")
+    assert "table.csv is neither a folder of images" in refusal("train", "--data=table.csv")
 
 
 def test_what_a_library_prints_from_c_stays_out_of_the_json(tiny, capfd, monkeypatch):
@@ -183,6 +236,9 @@ def test_a_foreign_checkpoint_is_named_and_left_alone(refusal, tiny, content):
         ("--lr=0", "--lr must be above 0"),
         ("--depth=10", "--depth must be 8, 14"),
         ("--optimizer=lion", "--optimizer must be one of AdamW"),
+        ("--betas=0.9", "--betas must be two numbers"),
+        ("--momentum=0.5", "--momentum has no effect"),
+        ("--warmup=100", "--warmup counts epochs"),
         ("--first-cycle=3", "--first-cycle has no effect"),
         ("--optimizer=AdamWR --schedule=cosine", "use AdamW for another"),
     ],

@@ -14,12 +14,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices = f": {', '.join(option.choices)}" if option.choices else ""
         parser.add_argument(
             flag(name),
-            type=option.kind,
-            metavar={str: "NAME", int: "N", float: "X"}[option.kind],
+            type=numbers if option.kind is tuple else option.kind,
+            metavar={str: "NAME", int: "N", float: "X", tuple: "X,Y"}[option.kind],
             help=option.help + choices + ("" if default is None else f" ({default})"),
         )
     parser.add_argument("--out", type=Path, help="the run's folder (one under runs/, named for the settings)")
     add_save_every(parser)
+
+
+def numbers(text: str) -> list[float]:
+    return [float(word) for word in text.strip("[]()").split(",")]
 
 
 def add_save_every(parser: argparse.ArgumentParser) -> None:

@@ -6,16 +6,27 @@ import math
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dwindle import units
 
-# Each optimizer's default rate.
+
+class Defaults(NamedTuple):
+    """An optimizer's own. None is a setting that it lacks."""
+
+    lr: float
+    betas: tuple[float, float] | None = None
+    momentum: float | None = None
+
+
 OPTIMIZERS = {
-    **dict.fromkeys(("AdamW", "AdamWR", "Adam", "NAdam", "RAdam", "RMSprop"), 1e-3),
-    **dict.fromkeys(("SGDW", "SGDWR", "SGD"), 0.05),
-    "Adagrad": 0.01,
+    **dict.fromkeys(("AdamW", "AdamWR", "Adam", "NAdam", "RAdam"), Defaults(1e-3, betas=(0.9, 0.999))),
+    **dict.fromkeys(("SGDW", "SGDWR", "SGD"), Defaults(0.05, momentum=0.9)),
+    "RMSprop": Defaults(1e-3, momentum=0.0),
+    "Adagrad": Defaults(0.01),
 }
+SCHEDULES = ("constant", "drops", "cosine", "linear", "wsd", "restarts")  # training/recipe.py makes each.
 DECAYS = (*units.KEYWORDS, "l2")
 NAMED_DATA = ("digits", "cifar10", "imagenet32")
 
@@ -55,19 +66,14 @@ class Settings:
     normalized_decay: float | None = _setting(None, float, "decay as the paper's normalized lambda")
     timescale: float | None = _setting(None, float, "decay as the steps in which a weight falls to 1/e", least=1)
     l2: float | None = _setting(None, float, "an L2 coefficient in place of decay")
-    schedule: str = _setting(
-        None,
-        str,
-        "rate schedule (cosine; restarts for AdamWR and SGDWR)",
-        ("constant", "drops", "cosine", "restarts"),
-    )
+    schedule: str = _setting(None, str, "rate schedule (cosine; restarts for AdamWR and SGDWR)", SCHEDULES)
     first_cycle: float | None = _setting(
         None, float, "epochs until the first restart (so that three cycles fit)", zero=False
     )
     cycle_mult: float | None = _setting(2.0, float, "growth of the cycles", least=1, most=1000)
     epochs: int = _setting(28, int, "passes over the training images", least=1, most=10**6)
     batch_size: int = _setting(128, int, "images in a step, over all processes", least=1)
-    eval_every: int = _setting(1, int, "epochs between evaluations", least=1)
+    eval_every: float = _setting(1, float, "epochs between evaluations; may be a fraction", zero=False)
     precision: str = _setting(
         "auto",
         str,
@@ -75,6 +81,10 @@ class Settings:
         ("auto", "float32", "bfloat16"),
     )
     seed: int = _setting(0, int, "for the initial weights, the batches and the shaking", most=2**32 - 1)
+    warmup: float = _setting(0.0, float, "epochs in which the rate rises from 0")
+    betas: tuple[float, float] | None = _setting(None, tuple, "Adam's two decay rates (0.9,0.999)", most=0.999999)
+    momentum: float | None = _setting(None, float, "of the SGDs (0.9) and RMSprop (0)", most=0.999999)
+    max_grad_norm: float = _setting(0.0, float, "clip the gradients to this norm; 0 does not clip")
 
     @property
     def unit(self) -> str | None:
@@ -91,7 +101,7 @@ class Settings:
         words = ["dwindle", "train"]
         for name, value in vars(self).items():
             if value is not None and (name in ("data", "optimizer") or value != getattr(usual, name)):
-                words.append(f"{flag(name)}={value}")
+                words.append(f"{flag(name)}={written(value)}")
         return shlex.join(words)
 
 
@@ -115,14 +125,20 @@ def settle(given: Mapping[str, Any]) -> Settings:
     decays = [name for name in given if name in DECAYS]
     if len(decays) > 1:
         raise BadSetting(decays[1], f"and {decays[0]} both give the decay: keep one")
+    values["data"] = named_data(values["data"], Path()) or values["data"]
     restarts, digits = values["optimizer"].endswith("WR"), values["data"] == "digits"
+    own = OPTIMIZERS[values["optimizer"]]
     defaults = {
-        "lr": OPTIMIZERS[values["optimizer"]],
+        **own._asdict(),
         "schedule": "restarts" if restarts else "cosine",
         "image_size": 8 if digits else 32,
         "augment": "none" if digits else "crop-flip",
     }
-    values |= {name: value for name, value in defaults.items() if name not in given}
+    values |= {name: value for name, value in defaults.items() if name not in given or value is None}
+    if values["warmup"] >= values["epochs"]:
+        raise BadSetting("warmup", f"counts epochs, so it must be below {values['epochs']}, not {values['warmup']:g}")
+    if not values["eval_every"] % 1:  # As stored runs have it.
+        values["eval_every"] = int(values["eval_every"])
     if values["schedule"] != "restarts":
         if restarts:
             name = values["optimizer"]
@@ -137,9 +153,22 @@ def settle(given: Mapping[str, Any]) -> Settings:
     return Settings(**values)
 
 
+def later_defaults(optimizer: str) -> dict[str, Any]:
+    """The settings that version 0.1.0 lacked, as its runs had them."""
+    own = OPTIMIZERS[optimizer]
+    return {"warmup": 0.0, "betas": own.betas, "momentum": own.momentum, "max_grad_norm": 0.0}
+
+
+def named_data(data: str, beside: Path) -> str | None:
+    """The built-in data set that is meant, however it is spelled. A folder with that other spelling comes first."""
+    name = data.lower().replace("-", "").replace("_", "").replace(" ", "")
+    return name if name in NAMED_DATA and (name == data or not (beside / data).exists()) else None
+
+
 def require_effect(names: Iterable[str], runs: Iterable[Settings]) -> None:
     """Refuses a setting that was given and that none of `runs` uses."""
     needs = {"depth": "the shake-shake network", "first_cycle": "restarts", "cycle_mult": "restarts"}
+    needs |= {"betas": "an optimizer of Adam's family", "momentum": "one of the SGDs, or RMSprop"}
     used = {name for run in runs for name, value in vars(run).items() if value is not None}
     for name in names:
         if name not in used:
@@ -161,6 +190,14 @@ def checked(name: str, value: Any) -> Any:
             if choice.lower() == value.lower():
                 return choice
         raise BadSetting(name, f"must be one of {', '.join(option.choices)}, not {value!r}")
+    if option.kind is tuple:
+        if not isinstance(value, list | tuple) or len(value) != 2:
+            raise BadSetting(name, f"must be two numbers, such as [0.9, 0.95], not {value!r}")
+        return tuple(float(_number(name, each, option)) for each in value)
+    return option.kind(_number(name, value, option))
+
+
+def _number(name: str, value: object, option: Option) -> float:
     if isinstance(value, str):
         raise BadSetting(name, f"is the text {value!r}: write a number, with no quotes")
     if isinstance(value, bool) or not isinstance(value, int | float) or value != value or abs(value) == math.inf:
@@ -173,7 +210,7 @@ def checked(name: str, value: Any) -> Any:
         raise BadSetting(name, f"must be at most {option.most}, not {value}")
     if option.kind is int and value % 1:
         raise BadSetting(name, f"must be a whole number, not {value}")
-    return option.kind(value)
+    return value
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -181,6 +218,11 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     names = {name.lower(): name for name in known}
     close = difflib.get_close_matches({"learning_rate": "lr"}.get(word, word.lower()), names, n=1)
     return f": did you mean {names[close[0]]}?" if close else f": use one of {', '.join(names.values())}."
+
+
+def written(value: object) -> str:
+    """As a flag takes it."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def flag(name: str) -> str:

@@ -89,6 +89,11 @@ def official_files(folder: Path) -> list[Path]:
     return batches or sorted(path for path in packed if path.suffix in (".gz", ".tar", ".zip"))
 
 
+def is_batch_or_archive(path: Path) -> bool:
+    """A damaged archive counts, so that the error is about the damage."""
+    return path.name in LAYOUTS or path.suffix.lower() in (".gz", ".tgz", ".tar", ".zip") or tarfile.is_tarfile(path)
+
+
 def read_official(paths: list[Path]) -> Source:
     batches: dict[str, Split] = {}
     for path in paths:

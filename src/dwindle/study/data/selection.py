@@ -45,6 +45,13 @@ class Data(NamedTuple):
     def epoch_steps(self, settings: Settings) -> int:
         return math.ceil(len(self.train.labels) / settings.batch_size)
 
+    def batch(self, settings: Settings) -> int:
+        """The images in an epoch's smallest batch."""
+        return len(self.train.labels) // self.epoch_steps(settings)
+
+    def eval_steps(self, settings: Settings) -> int:
+        return max(1, round(settings.eval_every * self.epoch_steps(settings)))
+
 
 def load(selection: Selection) -> Data:
     source = _source(selection.data)
@@ -79,6 +86,11 @@ def _source(data: str) -> Source:
     if not path.exists():
         raise ValueError(
             f"there is no data at {data}: give a folder of images by class, or one of {', '.join(NAMED_DATA)}"
+        )
+    if path.is_file() and not official.is_batch_or_archive(path):
+        raise ValueError(
+            f"{data} is neither a folder of images by class nor an archive of CIFAR-10 or ImageNet32x32, and only "
+            "those are read. For tables, text or your own model, use `dwindle tune`"
         )
     files = [path] if path.is_file() else official.official_files(path)
     return official.read_official(files) if files else folders.read_folder(path)

@@ -1,4 +1,4 @@
-"""A study's tasks on a Ray cluster."""
+"""Workers on a Ray cluster."""
 
 import logging
 import os
@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 import ray
 
-from dwindle.study.data.selection import Data
-from dwindle.study.runs.workers import ATTEMPTS
+from dwindle.study.runs.pool import ATTEMPTS, Shared
 
 
 class Cluster:
@@ -34,7 +33,7 @@ class Cluster:
         """Asked again and again, since nodes come and go."""
         return self.workers or max(1, int(ray.cluster_resources().get(self.resource, 0)))
 
-    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
+    def submit[R](self, task: Callable[..., R], data: Shared, *args: object) -> Future[R]:
         if data.fingerprint not in self.shared:
             self.shared[data.fingerprint] = ray.put(data)
         answer: Future[R] = Future()

@@ -1,21 +1,32 @@
-"""The finished runs in a study's folder, and the table of them."""
+"""The finished runs in a folder, each a JSON file of its own, and the table of them."""
 
 import csv
 import io
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 
 from dwindle.study.runs.files import write
-from dwindle.study.runs.records import Evaluation, Record, RunFolder
-from dwindle.study.settings import OPTIONS
 
-FIGURES = ("heatmaps", "curves", "generalization", "restarts", "budgets")
-COLUMNS = ("version", "run", *OPTIONS, "images", "top", "ran_in", "result", *Evaluation._fields)
+FIGURES = ("heatmaps", "curves", "generalization", "restarts", "budgets", "slices")
+RECORD_FILE = "result.json"
+
+type Json = dict[str, Any]
 
 
-class Results:
-    def __init__(self, out: Path) -> None:
-        self.out = out
-        self.records: dict[str, Record] = {}
+class Finished(Protocol):
+    @property
+    def key(self) -> str:
+        """Equal for two runs only if one can stand for the other."""
+
+    def as_dict(self) -> Json: ...
+
+
+class Store[R: Finished]:
+    def __init__(self, out: Path, parse: Callable[[Json], R]) -> None:
+        self.out, self.parse = out, parse
+        self.records: dict[str, R] = {}
         self.read_new()
         table = out / "results.csv"
         if not self.records and not (table.exists() and table.read_bytes().startswith(b"version,run,")):
@@ -24,31 +35,45 @@ class Results:
                     raise ValueError(f"{out} holds a {name} from elsewhere: give another --out")
 
     def read_new(self) -> None:
-        for folder in map(RunFolder, self.out.glob("runs/*")):
-            if folder.path.name not in self.records and (record := folder.record()):
+        for folder in self.out.glob("runs/*"):
+            if folder.name not in self.records and (record := read_record(folder, self.parse)):
                 self.records[record.key] = record
 
-    def folder(self, key: str) -> RunFolder:
-        return RunFolder(self.out / "runs" / key)
+    def folder(self, key: str) -> Path:
+        return self.out / "runs" / key
 
-    def add(self, record: Record) -> None:
-        self.folder(record.key).finish(record)
+    def add(self, record: R) -> None:
+        write_record(self.folder(record.key), record)
         self.records[record.key] = record
 
-    def write_table(self) -> None:
-        """A row for each evaluation of each run. `result` marks the one that stands for its run."""
+    def write_table(self, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
         text = io.StringIO()
-        table = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+        table = csv.DictWriter(text, ("version", "run", *columns), lineterminator="\n")
         table.writeheader()
-        for key, record in sorted(self.records.items()):
-            name = record.data_name
-            run = vars(record.settings) | {"version": 1, "run": key, "images": record.fingerprint}
-            # A spreadsheet would run a folder's name that begins like a formula.
-            run |= {
-                "data": f"'{name}" if name[:1] in "=+-@\t\r" else name,
-                "top": record.top,
-                "ran_in": record.ran_in,
-            }
-            result = record.history[-1] if record.diverged else record.result
-            table.writerows(run | row._asdict() | {"result": row is result} for row in record.history)
+        table.writerows({"version": 1} | {name: _inert(value) for name, value in row.items()} for row in rows)
         write(self.out / "results.csv", text.getvalue().encode(errors="replace"))
+
+
+def read_record[R](folder: Path, parse: Callable[[Json], R]) -> R | None:
+    if not (path := folder / RECORD_FILE).exists():
+        return None
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError) as error:
+        raise unreadable(path, error) from error
+
+
+def write_record(folder: Path, record: Finished) -> None:
+    write(folder / RECORD_FILE, json.dumps(record.as_dict(), allow_nan=False).encode())
+
+
+def unreadable(path: Path, error: Exception) -> ValueError:
+    reason = str(error).partition("\n")[0].partition(". ")[0]
+    return ValueError(
+        f"{path} cannot be read ({reason}): move it away to run that training again, or give another --out"
+    )
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run a name that begins like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value

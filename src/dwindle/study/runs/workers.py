@@ -1,4 +1,4 @@
-"""Where a study's tasks run on one machine. `cluster` has the same pool for Ray."""
+"""Workers on this machine."""
 
 import os
 import queue
@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
 import joblib
 import loky
@@ -18,23 +17,8 @@ import torch
 from loky.backend.context import LokyContext
 from loky.process_executor import TerminatedWorkerError
 
-from dwindle.study.data.selection import Data
 from dwindle.study.devices import devices, only_gpu
-
-ATTEMPTS = 4  # A task whose worker dies is given to a new one.
-
-
-class Pool(Protocol):
-    cuda: bool  # Whether each worker has a CUDA GPU.
-
-    def size(self) -> int:
-        """How many tasks can run at once."""
-
-    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
-        """Starts `task(data, *args)`."""
-
-    def close(self) -> None:
-        """Ends the workers, without waiting for their tasks."""
+from dwindle.study.runs.pool import ATTEMPTS, Pool, Shared, ThisProcess
 
 
 def local_pool(workers: int | None, runs: int) -> Pool:
@@ -46,27 +30,12 @@ def local_pool(workers: int | None, runs: int) -> Pool:
     count = min(workers or (cores if gpus[0].type == "cpu" else len(gpus)), runs)
     threads = max(1, cores // count)
     if count == 1:
-        return ThisProcess(threads, cuda)
+        before = torch.get_num_threads()
+        torch.set_num_threads(threads)
+        return ThisProcess(cuda, on_close=lambda: torch.set_num_threads(before))
     shared = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
     shared["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e15"  # Or a worker that loads its images is replaced.
     return Processes([shared | (only_gpu(i % len(gpus)) if cuda else {}) for i in range(count)], cuda)
-
-
-class ThisProcess:
-    def __init__(self, threads: int, cuda: bool) -> None:
-        self.threads_before, self.cuda = torch.get_num_threads(), cuda
-        torch.set_num_threads(threads)
-
-    def size(self) -> int:
-        return 1
-
-    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
-        future: Future[R] = Future()
-        future.set_result(task(data, *args))
-        return future
-
-    def close(self) -> None:
-        torch.set_num_threads(self.threads_before)
 
 
 class Processes:
@@ -84,7 +53,7 @@ class Processes:
     def size(self) -> int:
         return len(self.environments)
 
-    def submit[R](self, task: Callable[..., R], data: Data, *args: object) -> Future[R]:
+    def submit[R](self, task: Callable[..., R], data: Shared, *args: object) -> Future[R]:
         data_file = Path(self.folder.name, data.fingerprint)
         if not data_file.exists():  # Every worker maps this one copy.
             joblib.dump(data, data_file)

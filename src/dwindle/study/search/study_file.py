@@ -16,9 +16,11 @@ from dwindle.study.settings import (
     BadSetting,
     Settings,
     checked,
+    named_data,
     require_effect,
     settle,
     suggestion,
+    written,
 )
 
 VERSION = 1
@@ -146,7 +148,7 @@ def _panels(label: str, axes: dict[str, Axis]) -> Iterator[Panel]:
 def _phrase(key: str, value: Any) -> str:
     if key == "data":
         return Path(value).name
-    return value if key in ("schedule", "network", "optimizer", "precision") else f"{key} {value}"
+    return value if key in ("schedule", "network", "optimizer", "precision") else f"{key} {written(value)}"
 
 
 def _crossed(lists: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -166,7 +168,7 @@ def _axes(table: Table, content: dict[str, Any], path: Path) -> dict[str, Axis]:
             raise Mistake(table, key, f"is not a setting{suggestion(key, [*OWN_KEYS, *OPTIONS])}")
         values = _values(table, key, given, key)
         if key == "data":
-            values = [value if value in NAMED_DATA else _beside(path, table, value) for value in values]
+            values = [named_data(value, path.parent) or _beside(path, table, value) for value in values]
         axes[key] = Axis(values, table)
     return axes
 
@@ -181,8 +183,9 @@ def _beside(path: Path, table: Table, data: str) -> str:
 def _values(table: Table, key: str, given: Any, setting: str) -> list[Any]:
     if given == []:
         raise Mistake(table, key, "is an empty list: give a value")
+    several = isinstance(given, list) and (OPTIONS[setting].kind is not tuple or isinstance(given[0], list))
     try:
-        return list(dict.fromkeys(checked(setting, value) for value in (given if isinstance(given, list) else [given])))
+        return list(dict.fromkeys(checked(setting, value) for value in (given if several else [given])))
     except BadSetting as error:
         raise Mistake(table, key, error.problem) from None
 

@@ -14,11 +14,12 @@ from torch.nn import functional as F
 from dwindle.ops import NUMBERS
 from dwindle.study.devices import has_bfloat16
 from dwindle.study.network import ConvNet, Network, ShakeShake
-from dwindle.study.runs.records import Checkpoint, Evaluation, Record
 from dwindle.study.settings import Settings
 from dwindle.study.training.batches import Batches
 from dwindle.study.training.cuda_graph import Replayer, can_capture
+from dwindle.study.training.memory import least_bytes, require_room
 from dwindle.study.training.recipe import recipe
+from dwindle.study.training.records import Checkpoint, Evaluation, Record
 
 
 class Run:
@@ -27,10 +28,11 @@ class Run:
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.epoch_steps = batches.data.epoch_steps(settings)
         self.total_steps = settings.epochs * self.epoch_steps
-        if len(batches.data.train.labels) // self.epoch_steps < self.ranks:
+        if batches.data.batch(settings) < self.ranks:
             raise ValueError(f"a batch has fewer images than the {self.ranks} processes: raise --batch-size")
         self.bfloat16 = has_bfloat16(self.device) if settings.precision == "auto" else settings.precision == "bfloat16"
 
+        require_room(least_bytes(settings, batches.data.batch(settings) // self.ranks), self.device)
         torch.manual_seed(settings.seed)
         self.model = make_network(settings, len(batches.data.classes))
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -63,7 +65,7 @@ class Run:
             self.step += 1
 
             cycle_ended = self.settings.schedule == "restarts" and self._cycle_ended()
-            due = self.step % (self.settings.eval_every * self.epoch_steps) == 0 or self.step == self.total_steps
+            due = self.step % self.batches.data.eval_steps(self.settings) == 0 or self.step == self.total_steps
             # Reading the loss waits for the device, so divergence is looked for once an epoch.
             broken = self.step % self.epoch_steps == 0 and not math.isfinite(self._mean_loss())
             self.seconds += time.perf_counter() - began

@@ -1,10 +1,10 @@
 """From settings to an optimizer. One call is both made and printed, so the report's line is what ran."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import dwindle
-from dwindle.study.settings import Settings
+from dwindle.study.settings import OPTIMIZERS, Settings
 
 DROPS = 0.3, 0.6, 0.8  # The paper's epochs 30, 60 and 80 of 100.
 
@@ -26,25 +26,46 @@ class Call(NamedTuple):
         return f"dwindle.{self.name}({', '.join([*args, *keywords])})"
 
 
+# For a run of so many steps, each schedule but restarts.
+SCHEDULES: dict[str, Callable[[int], Call]] = {
+    "constant": lambda steps: Call("step_drop", {"milestones": []}),
+    "drops": lambda steps: Call("step_drop", {"milestones": sorted({max(1, round(steps * part)) for part in DROPS})}),
+    "cosine": lambda steps: Call("cosine", {"steps": steps}),
+    "linear": lambda steps: Call("linear", {"steps": steps}),
+    "wsd": lambda steps: Call("wsd", {"steps": steps, "cooldown": max(1, steps // 5)}),
+}
+
+
 def recipe(settings: Settings, epoch_steps: int) -> Call:
-    steps = settings.epochs * epoch_steps
+    steps, own = settings.epochs * epoch_steps, OPTIMIZERS[settings.optimizer]
     keywords: dict[str, object] = {"lr": settings.lr}
-    if settings.optimizer == "SGD":
-        keywords["momentum"] = 0.9  # The paper's, which SGDW has by default.
+    if settings.betas != own.betas:
+        keywords["betas"] = settings.betas
+    if settings.momentum != own.momentum or settings.optimizer == "SGD":  # Whose own default is 0.
+        keywords["momentum"] = settings.momentum
     if settings.unit:
         keywords[settings.unit] = settings.amount
     elif settings.optimizer.endswith("WR"):
         keywords["normalized_decay"] = 0.025  # The paper's, at every rate. Stored runs were trained so.
+    if settings.max_grad_norm:
+        keywords["max_grad_norm"] = settings.max_grad_norm
+
+    schedule = _schedule(settings, epoch_steps)
+    if settings.optimizer.endswith("WR"):
+        keywords |= schedule.keywords
+    elif settings.schedule != "constant" or settings.warmup:
+        keywords["schedule"] = schedule
+    if settings.unit == "normalized_decay" and schedule.name == "step_drop":  # It does not know the run's length.
+        keywords["total_steps"] = steps
+    return Call(settings.optimizer, keywords)
+
+
+def _schedule(settings: Settings, epoch_steps: int) -> Call:
+    steps = settings.epochs * epoch_steps
     if mult := settings.cycle_mult:
         first = settings.first_cycle * epoch_steps if settings.first_cycle else steps // (1 + mult + mult**2)
-        cycles = {"first_cycle": max(1, round(first)), "cycle_mult": mult}
-        keywords |= cycles if settings.optimizer.endswith("WR") else {"schedule": Call("restarts", cycles)}
-    elif settings.schedule == "cosine":
-        keywords["schedule"] = Call("cosine", {"steps": steps})
+        call = Call("restarts", {"first_cycle": max(1, round(first)), "cycle_mult": mult})
     else:
-        if settings.schedule == "drops":
-            milestones = sorted({max(1, round(steps * part)) for part in DROPS})
-            keywords["schedule"] = Call("step_drop", {"milestones": milestones})
-        if settings.unit == "normalized_decay":
-            keywords["total_steps"] = steps
-    return Call(settings.optimizer, keywords)
+        call = SCHEDULES[settings.schedule](steps)
+    warmup = {"warmup": max(1, round(settings.warmup * epoch_steps))} if settings.warmup else {}
+    return Call(call.name, {**call.keywords, **warmup})

@@ -16,11 +16,11 @@ from torch import distributed as dist
 from dwindle.study.data.selection import Selection, load
 from dwindle.study.devices import devices, use
 from dwindle.study.runs.files import exclusive, write
-from dwindle.study.runs.progress import progress_bar
-from dwindle.study.runs.records import Record, RunFolder, identity, pack, run_key
-from dwindle.study.settings import Settings, flag
+from dwindle.study.runs.progress import TimeLeft, progress_bar
+from dwindle.study.settings import Settings, flag, written
 from dwindle.study.training.batches import Batches
 from dwindle.study.training.loop import Run
+from dwindle.study.training.records import Record, RunFolder, identity, pack, run_key
 
 
 def train(settings: Settings, out: Path | None = None, save_every: float | None = None) -> tuple[Record, Path] | None:
@@ -50,10 +50,14 @@ def _train(run: Run, folder: RunFolder | None, save_every: float) -> None:
     if folder and run.step:
         print(f"Resuming {folder.path} at step {run.step} of {run.total_steps}", file=sys.stderr)
     saved_at, kept = time.monotonic(), None
+    left, stepped_at, note = TimeLeft(skipped=2), time.monotonic(), ""
     with _stop_requests() as stop, progress_bar(run.total_steps, run.step, "step", shown=bool(folder)) as bar:
         for _ in run.steps():
             if run.history and (last := run.history[-1]).step == run.step:
-                bar.set_postfix_str(f"epoch {last.epoch:.4g}, test error {last.test_error:.2%}", refresh=False)
+                note = f"epoch {last.epoch:.4g}, test error {last.test_error:.2%}"
+            before, stepped_at = stepped_at, time.monotonic()
+            left.add(1, stepped_at - before)
+            bar.set_postfix_str(", ".join(filter(None, [left.text(run.total_steps - run.step), note])), refresh=False)
             bar.update()
             stopping = _anywhere(stop.is_set(), run.device) and not run.finished
             if folder and (stopping or run.kept is not kept or time.monotonic() - saved_at >= save_every):
@@ -76,7 +80,11 @@ def _train(run: Run, folder: RunFolder | None, save_every: float) -> None:
 def _require_same(saved: Record, settings: Settings, fingerprint: str, path: Path) -> None:
     old, new = identity(saved.settings, saved.fingerprint), identity(settings, fingerprint)
     changes = [
-        "other images" if name == "images" else f"no {flag(name)}" if value is None else f"{flag(name)} {value}"
+        "other images"
+        if name == "images"
+        else f"no {flag(name)}"
+        if value is None
+        else f"{flag(name)} {written(value)}"
         for name, value in old.items()
         if value != new[name]
     ]

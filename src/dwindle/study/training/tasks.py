@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -11,10 +12,12 @@ import torch
 
 from dwindle.study.data.selection import Data
 from dwindle.study.devices import devices, use
-from dwindle.study.runs.records import Record, pack, unpack
+from dwindle.study.runs.pool import Pool
 from dwindle.study.settings import Settings
 from dwindle.study.training.batches import Batches
 from dwindle.study.training.loop import Run
+from dwindle.study.training.memory import least_bytes, require_room
+from dwindle.study.training.records import Record, pack, unpack
 
 MOST_LANES = 8
 
@@ -24,24 +27,34 @@ class Progress(NamedTuple):
 
     record: Record | None
     checkpoint: bytes | None
-    fraction: float
+    steps_left: int
 
 
 class Pace(NamedTuple):
-    """Seconds to set a run up, to train on one image, and to evaluate one."""
+    """Seconds to set a run up, to train on one image and to evaluate one, and those that were spent on timing."""
 
     start: float
     training: float
     evaluation: float
+    timing: float
 
 
 _resident: dict[str, Batches] = {}
 
 
-def lanes(settings: Settings) -> int:
-    """How many such runs share a CUDA GPU, which one small network leaves mostly idle, in an estimated 3 GB."""
-    activations = settings.batch_size * (settings.image_size or 0) ** 2 * settings.width * (settings.depth or 4)
-    return max(1, min(MOST_LANES, 2**29 // activations))
+def step_cost(settings: Settings) -> int:
+    """In proportion to a step's activations, and so roughly to its time."""
+    return settings.batch_size * (settings.image_size or 0) ** 2 * settings.width * (settings.depth or 4)
+
+
+def abreast(pool: Pool, settings: Settings, runs: int) -> int:
+    """How many runs a worker takes at once, in an estimated 3 GB. One small network leaves a GPU mostly idle."""
+    lanes = max(1, min(MOST_LANES, 2**29 // step_cost(settings)))
+    return min(lanes, math.ceil(runs / pool.size())) if pool.cuda else 1  # Every GPU gets a share before any is full.
+
+
+def check_room(data: Data, settings: Settings) -> None:
+    require_room(least_bytes(settings, data.batch(settings)), _device())
 
 
 def advance(data: Data, starts: list[tuple[Settings, bytes | None]], save_every: float | None) -> list[Progress]:
@@ -63,25 +76,25 @@ def advance(data: Data, starts: list[tuple[Settings, bytes | None]], save_every:
 
 def _progress(run: Run) -> Progress:
     if run.finished:
-        return Progress(run.record(), None, 1.0)
-    return Progress(None, pack(run.checkpoint()), run.step / run.total_steps)
+        return Progress(run.record(), None, 0)
+    return Progress(None, pack(run.checkpoint()), run.total_steps - run.step)
 
 
-def measure(data: Data, settings: Settings, abreast: int) -> Pace:
-    """Times a few real steps of `abreast` runs on one batch of the data."""
-    count = len(data.train.labels) // data.epoch_steps(settings)
+def measure(data: Data, settings: Settings, lanes: int) -> Pace:
+    """Times a few real steps of `lanes` runs on one batch of the data."""
+    count = data.batch(settings)
     batch = data.train.take(slice(count))
     batches = Batches(data._replace(train=batch, validation=batch, test=batch), _device())
     settings = dataclasses.replace(settings, epochs=10**6)  # The timing must not outlast the schedule.
     (plan,) = batches.epoch(settings, 0)
     each = partial(_in_lanes, batches.device)
-    runs = each(lambda _: Run(settings, batches), range(abreast))
+    runs = each(lambda _: Run(settings, batches), range(lanes))
 
     def train() -> None:
         each(lambda run: run.train_on(plan), runs)
         each(lambda run: run.epoch_loss.tolist(), runs)  # Waits for the device.
 
-    seconds = []
+    seconds, timing = [], 0.0
     for work, window in (
         (lambda: Run(settings, batches), 0.05),
         (train, 1.0),
@@ -94,7 +107,8 @@ def measure(data: Data, settings: Settings, abreast: int) -> Pace:
             work()
             calls += 1
         seconds.append(elapsed / calls)
-    return Pace(seconds[0], seconds[1] / count / abreast, seconds[2] / count)
+        timing += elapsed + 2 * elapsed / calls
+    return Pace(seconds[0], seconds[1] / count / lanes, seconds[2] / count, timing)
 
 
 def _in_lanes[T, R](device: torch.device, function: Callable[[T], R], items: Iterable[T]) -> list[R]:

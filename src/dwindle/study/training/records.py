@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from dwindle.study.data.selection import Selection
-from dwindle.study.runs.files import write
-from dwindle.study.settings import Settings
+from dwindle.study.runs.store import Json, read_record, unreadable, write_record
+from dwindle.study.settings import Settings, later_defaults
 
 VERSION = 1  # Of records and checkpoints.
 
@@ -56,29 +56,33 @@ class Record(NamedTuple):
         """That of the weights to keep: those at the end of the last full cycle, or else the last."""
         return next((row for row in reversed(self.history) if row.cycle_ended and not row.diverged), self.history[-1])
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Json:
         history = [row._asdict() for row in self.history]
         return {"version": VERSION, **self._asdict(), "settings": vars(self.settings), "history": history}
 
     @classmethod
-    def from_dict(cls, content: dict[str, Any]) -> "Record":
+    def from_dict(cls, content: Json) -> "Record":
         if content["version"] != VERSION:
             raise ValueError(f"its format is version {content['version']}, and this dwindle reads {VERSION}")
-        settings = Settings(**content["settings"])
+        if "history" not in content:
+            raise ValueError("it is not a run of dwindle train or study")
+        stored = content["settings"] | ({"betas": tuple(betas)} if (betas := content["settings"].get("betas")) else {})
+        settings = Settings(**later_defaults(stored["optimizer"]) | stored)
         history = [Evaluation(**row) for row in content["history"]]
         return cls(*(content[name] for name in cls._fields))._replace(settings=settings, history=history)
 
 
 def identity(settings: Settings, fingerprint: str) -> dict[str, object]:
     """All that decides a run's result. The fingerprint stands for every setting that selects the images."""
-    return {name: value for name, value in vars(settings).items() if name not in Selection._fields} | {
-        "images": fingerprint
-    }
+    chosen = {name: value for name, value in vars(settings).items() if name not in Selection._fields}
+    return chosen | {"images": fingerprint}
 
 
 def run_key(settings: Settings, fingerprint: str) -> str:
-    """The name of a run's folder."""
-    content = json.dumps([VERSION, identity(settings, fingerprint)], sort_keys=True)
+    """The name of a run's folder. Settings newer than the format count only off their defaults, so old names hold."""
+    defaults = later_defaults(settings.optimizer).items()
+    named = {name: value for name, value in identity(settings, fingerprint).items() if (name, value) not in defaults}
+    content = json.dumps([VERSION, named], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
@@ -94,17 +98,11 @@ def unpack(content: bytes) -> Checkpoint:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.record_file, self.checkpoint_file = path / "result.json", path / "checkpoint.pt"
+        self.path, self.checkpoint_file = path, path / "checkpoint.pt"
 
     def record(self) -> Record | None:
         """The finished run's record."""
-        if not self.record_file.exists():
-            return None
-        try:
-            return Record.from_dict(json.loads(self.record_file.read_bytes()))
-        except (ValueError, KeyError, TypeError) as error:
-            raise _unreadable(self.record_file, error) from error
+        return read_record(self.path, Record.from_dict)
 
     def checkpoint(self) -> Checkpoint | None:
         if not self.checkpoint_file.exists():
@@ -113,16 +111,9 @@ class RunFolder:
             checkpoint = unpack(self.checkpoint_file.read_bytes())
             Record.from_dict(checkpoint["record"])
         except (ValueError, LookupError, TypeError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise _unreadable(self.checkpoint_file, error) from error
+            raise unreadable(self.checkpoint_file, error) from error
         return checkpoint
 
     def finish(self, record: Record) -> None:
-        write(self.record_file, json.dumps(record.as_dict(), allow_nan=False).encode())
+        write_record(self.path, record)
         self.checkpoint_file.unlink(missing_ok=True)
-
-
-def _unreadable(path: Path, error: Exception) -> ValueError:
-    reason = str(error).partition("\n")[0].partition(". ")[0]
-    return ValueError(
-        f"{path} cannot be read ({reason}): move it away to run that training again, or give another --out"
-    )
