@@ -27,7 +27,7 @@ ALLOWED = dict.fromkeys(PLAIN, PLAIN) | {
     "hosts": PLAIN | TORCH | {"optim", "tools"},
     "study": PLAIN | TORCH | {"dwindle", "optim", "torch_compat", "numpy"},
     "cli": PLAIN | TORCH | {"dwindle", "optim", "tools", "study"},
-    "__init__": PLAIN | {"embedding", "hosts", "optim", "optax", "tools"},
+    "__init__": PLAIN | {"embedding", "hosts", "optim", "optax", "study", "tools"},
     "__main__": {"cli"},
 }
 

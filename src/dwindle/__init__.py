@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from dwindle.schedules import restarts as restarts
     from dwindle.schedules import step_drop as step_drop
     from dwindle.schedules import wsd as wsd
+    from dwindle.study.tuning.tune import tune as tune
     from dwindle.tools.audit.report import audit as audit
     from dwindle.tools.convert import convert as convert
     from dwindle.tools.groups import param_groups as param_groups
@@ -45,6 +46,7 @@ _PUBLIC = {
     "schedules": ("cosine", "linear", "restarts", "step_drop", "wsd"),
     "tools.convert": ("convert",),
     "tools.audit.report": ("audit",),
+    "study.tuning.tune": ("tune",),
     "tools.groups": ("param_groups",),
     "tools.watch.watcher": ("watch",),
 }

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 COMMANDS = {
     "train": "train a Shake-Shake network on images",
     "study": "run a grid of trainings and draw the paper's figures",
+    "tune": "find the rate and decay for your own training function",
     "convert": "write a weight decay in another unit",
     "audit": "find out what an optimizer does with its weight decay",
 }

@@ -1,0 +1,1 @@
+"""`dwindle.tune`: the rate and decay for a user's own function."""
