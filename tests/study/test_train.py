@@ -98,8 +98,8 @@ def test_every_optimizer_takes_every_decay_under_every_schedule(name):
             settings = settle(
                 {"optimizer": name, "schedule": schedule, "epochs": 7, unit: 8 if unit == "timescale" else 0.02}
             )
-            weight = torch.ones(1, requires_grad=True)
-            weight.grad = torch.zeros(1)
+            weight = torch.ones(1, 1, requires_grad=True)
+            weight.grad = torch.zeros(1, 1)
             optimizer = eval(recipe(settings, 10).code("[weight]"), {"dwindle": dwindle, "weight": weight})
             assert type(optimizer) is type(recipe(settings, 10).make([weight])) is getattr(dwindle, name)
             optimizer.step()
@@ -113,6 +113,14 @@ def test_warm_up_and_momentum_reach_the_optimizer(name, schedule):
     optimizer = eval(recipe(settings, 10).code("[weight]"), {"dwindle": dwindle, "weight": torch.ones(1)})
     assert [optimizer.schedule(step) for step in (0, 5, 10)] == [0, 0.5, 1]
     assert optimizer.param_groups[0]["momentum"] == 0.5
+
+
+def test_muon_trains_with_falling_peaks(ask, tiny):
+    settings = settle({"optimizer": "Muon", "schedule": "restarts", "first_cycle": 1, "peak_mult": 0.5})
+    assert recipe(settings, 10).make([torch.ones(1, 1)]).schedule(10) == 0.5
+    ask(*tiny, "--optimizer=muon", "--lr=0.02", "--schedule=wsd", "--epochs=3", "--out=out")
+    first, *_, last = RunFolder(Path("out")).record().history
+    assert last.train_loss < first.train_loss
 
 
 def test_evaluations_within_an_epoch(ask, tiny):

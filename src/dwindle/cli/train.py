@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> Answer | None:
     except BadSetting as error:
         raise ValueError(f"{flag(error.name)} {error.problem}") from None
     require_extra("study")
-    from dwindle.study.training.recipe import recipe
+    from dwindle.study.training.recipe import line_of_code
     from dwindle.study.training.single import train
 
     if (outcome := train(settings, args.out, args.save_every)) is None:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> Answer | None:
     record, folder = outcome
     result, last = record.result, record.history[-1]
     weights = None if result.diverged else str(folder / "weights.pt")
-    code = recipe(settings, record.epoch_steps).code("model.parameters()")
+    code = line_of_code(settings, record.epoch_steps)
     lines = [code]
     if record.diverged:
         lines.append(f"The run diverged by epoch {last.epoch:.4g}: lower --lr.")

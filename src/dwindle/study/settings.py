@@ -23,6 +23,7 @@ class Defaults(NamedTuple):
 OPTIMIZERS = {
     **dict.fromkeys(("AdamW", "AdamWR", "Adam", "NAdam", "RAdam"), Defaults(1e-3, betas=(0.9, 0.999))),
     **dict.fromkeys(("SGDW", "SGDWR", "SGD"), Defaults(0.05, momentum=0.9)),
+    "Muon": Defaults(1e-3, betas=(0.9, 0.999), momentum=0.95),
     "RMSprop": Defaults(1e-3, momentum=0.0),
     "Adagrad": Defaults(0.01),
 }
@@ -83,8 +84,9 @@ class Settings:
     seed: int = _setting(0, int, "for the initial weights, the batches and the shaking", most=2**32 - 1)
     warmup: float = _setting(0.0, float, "epochs in which the rate rises from 0")
     betas: tuple[float, float] | None = _setting(None, tuple, "Adam's two decay rates (0.9,0.999)", most=0.999999)
-    momentum: float | None = _setting(None, float, "of the SGDs (0.9) and RMSprop (0)", most=0.999999)
+    momentum: float | None = _setting(None, float, "of the SGDs (0.9), Muon (0.95) and RMSprop (0)", most=0.999999)
     max_grad_norm: float = _setting(0.0, float, "clip the gradients to this norm; 0 does not clip")
+    peak_mult: float | None = _setting(None, float, "each restart's peak over the last one's (1)", most=1)
 
     @property
     def unit(self) -> str | None:
@@ -143,7 +145,7 @@ def settle(given: Mapping[str, Any]) -> Settings:
         if restarts:
             name = values["optimizer"]
             raise BadSetting("schedule", f"is always restarts for {name}: use {name[:-1]} for another")
-        values |= {"first_cycle": None, "cycle_mult": None}
+        values |= {"first_cycle": None, "cycle_mult": None, "peak_mult": None}
     if values["network"] != "shake-shake":
         values["depth"] = None
     elif (values["depth"] - 2) % 6:
@@ -156,7 +158,7 @@ def settle(given: Mapping[str, Any]) -> Settings:
 def later_defaults(optimizer: str) -> dict[str, Any]:
     """The settings that version 0.1.0 lacked, as its runs had them."""
     own = OPTIMIZERS[optimizer]
-    return {"warmup": 0.0, "betas": own.betas, "momentum": own.momentum, "max_grad_norm": 0.0}
+    return {"warmup": 0.0, "betas": own.betas, "momentum": own.momentum, "max_grad_norm": 0.0, "peak_mult": None}
 
 
 def named_data(data: str, beside: Path) -> str | None:
@@ -167,8 +169,11 @@ def named_data(data: str, beside: Path) -> str | None:
 
 def require_effect(names: Iterable[str], runs: Iterable[Settings]) -> None:
     """Refuses a setting that was given and that none of `runs` uses."""
-    needs = {"depth": "the shake-shake network", "first_cycle": "restarts", "cycle_mult": "restarts"}
-    needs |= {"betas": "an optimizer of Adam's family", "momentum": "one of the SGDs, or RMSprop"}
+    needs = {
+        "depth": "the shake-shake network",
+        **dict.fromkeys(("first_cycle", "cycle_mult", "peak_mult"), "restarts"),
+    }
+    needs |= {"betas": "an optimizer of Adam's family", "momentum": "one of the SGDs, Muon or RMSprop"}
     used = {name for run in runs for name, value in vars(run).items() if value is not None}
     for name in names:
         if name not in used:

@@ -8,7 +8,7 @@ from dwindle import units
 from dwindle.study import intervals
 from dwindle.study.intervals import Interval
 from dwindle.study.search.findings import Cell, Finding, held_out, ranked, standing
-from dwindle.study.training.recipe import recipe
+from dwindle.study.training.recipe import line_of_code
 
 FINE = 1.25  # Evaluations whose epochs are within this ratio pin down when an error was reached.
 
@@ -145,9 +145,7 @@ class Contest(NamedTuple):
 
     def code(self) -> str:
         finding, best = self.entries[0]
-        return "optimizer = " + recipe(best.settings, finding.data.epoch_steps(best.settings)).code(
-            "model.parameters()"
-        )
+        return "optimizer = " + line_of_code(best.settings, finding.data.epoch_steps(best.settings))
 
 
 def _gap(finding: Finding, ours: Cell, theirs: Cell) -> Interval:

@@ -168,7 +168,7 @@ class Grid:
         data = self.data(panel.cells[0])
         if not len(data.validation.labels):
             raise ValueError(f"{panel.title} has no validation images to choose settings on: set validation above 0")
-        weights = [torch.zeros(1, requires_grad=True)]
+        weights = [torch.zeros(1, 1, requires_grad=True)]
         for cell in panel.cells:
             try:
                 recipe(cell, data.epoch_steps(cell)).make(weights)

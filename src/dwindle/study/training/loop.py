@@ -18,7 +18,7 @@ from dwindle.study.settings import Settings
 from dwindle.study.training.batches import Batches
 from dwindle.study.training.cuda_graph import Replayer, can_capture
 from dwindle.study.training.memory import least_bytes, require_room
-from dwindle.study.training.recipe import recipe
+from dwindle.study.training.recipe import optimizer_for
 from dwindle.study.training.records import Checkpoint, Evaluation, Record
 
 
@@ -36,10 +36,9 @@ class Run:
         torch.manual_seed(settings.seed)
         self.model = make_network(settings, len(batches.data.classes))
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.replayer = Replayer() if self.ranks == 1 and can_capture(self.device) else None
-        self.optimizer = recipe(settings, self.epoch_steps).make(
-            self.model.parameters(), capturable=bool(self.replayer)
-        )
+        replays = self.ranks == 1 and settings.optimizer != "Muon" and can_capture(self.device)
+        self.replayer = Replayer() if replays else None
+        self.optimizer = optimizer_for(self.model, settings, self.epoch_steps, replays)
         self.step, self.seconds = 0, 0.0
         self.history: list[Evaluation] = []
         self.kept: dict[str, Tensor] | None = None  # The weights at the end of the last full cycle.

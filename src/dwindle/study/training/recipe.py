@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 import dwindle
+from dwindle.optim.optimizer import Optimizer
 from dwindle.study.settings import OPTIMIZERS, Settings
 
 DROPS = 0.3, 0.6, 0.8  # The paper's epochs 30, 60 and 80 of 100.
@@ -60,11 +63,24 @@ def recipe(settings: Settings, epoch_steps: int) -> Call:
     return Call(settings.optimizer, keywords)
 
 
+def optimizer_for(model: nn.Module, settings: Settings, epoch_steps: int, capturable: bool) -> Optimizer:
+    call = recipe(settings, epoch_steps)
+    if settings.optimizer == "Muon":
+        return call.make(dwindle.muon_groups(model))
+    return call.make(model.parameters(), capturable=capturable)
+
+
+def line_of_code(settings: Settings, epoch_steps: int) -> str:
+    params = "dwindle.muon_groups(model)" if settings.optimizer == "Muon" else "model.parameters()"
+    return recipe(settings, epoch_steps).code(params)
+
+
 def _schedule(settings: Settings, epoch_steps: int) -> Call:
     steps = settings.epochs * epoch_steps
     if mult := settings.cycle_mult:
         first = settings.first_cycle * epoch_steps if settings.first_cycle else steps // (1 + mult + mult**2)
-        call = Call("restarts", {"first_cycle": max(1, round(first)), "cycle_mult": mult})
+        peaks = {} if settings.peak_mult is None else {"peak_mult": settings.peak_mult}
+        call = Call("restarts", {"first_cycle": max(1, round(first)), "cycle_mult": mult, **peaks})
     else:
         call = SCHEDULES[settings.schedule](steps)
     warmup = {"warmup": max(1, round(settings.warmup * epoch_steps))} if settings.warmup else {}
