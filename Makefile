@@ -10,12 +10,12 @@ PYTEST = PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(1)/bin/pytest -n 2 --dist 
 MISSING = { echo "This needs Python $(1). Install it, as with: .uv/bin/uv python install $(1)" >&2; exit 1; }
 SETUP = pyproject.toml requirements/pins.txt | .uv/bin/uv
 
-.PHONY: run test test-3.15 bench pins
+.PHONY: run test test-3.15 docs bench pins
 
 run: .venv/run
 	$(BIN)/dwindle train
 
-test: .venv/dev
+test: .venv/dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -23,6 +23,9 @@ test: .venv/dev
 
 test-3.15: .venv-3.15/test
 	$(call PYTEST,.venv-3.15) tests/optim
+
+docs: .venv/dev
+	$(BIN)/mkdocs build
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/step.py $(SUITES)

@@ -114,8 +114,9 @@ def cosine(steps: int, floor: float = 0, warmup: int = 0) -> Cosine:
 
     The first `warmup` of the `steps` rise in a line from 0.
 
-    >>> round(cosine(100)(50), 6)
-    0.5
+    Examples:
+        >>> round(dwindle.cosine(100)(50), 6)
+        0.5
     """
     return Cosine(*_settings("steps", steps, floor, warmup))
 
@@ -123,8 +124,9 @@ def cosine(steps: int, floor: float = 0, warmup: int = 0) -> Cosine:
 def linear(steps: int, floor: float = 0, warmup: int = 0) -> Cooldown:
     """A line from 1 to `floor`, where it then stays. The first `warmup` of the `steps` rise in a line from 0.
 
-    >>> linear(100)(75)
-    0.25
+    Examples:
+        >>> dwindle.linear(100)(75)
+        0.25
     """
     steps, floor, warmup = _settings("steps", steps, floor, warmup)
     return Cooldown(steps, floor, warmup, steps - warmup, "linear")
@@ -133,8 +135,9 @@ def linear(steps: int, floor: float = 0, warmup: int = 0) -> Cooldown:
 def wsd(steps: int, cooldown: int, floor: float = 0, warmup: int = 0, shape: str = "linear") -> Cooldown:
     """Warm up, stay at 1, and fall to `floor` in the last `cooldown` of the `steps`: "linear", "sqrt" or "cosine".
 
-    >>> [wsd(100, 20)(step) for step in (0, 80, 95)]
-    [1.0, 1.0, 0.25]
+    Examples:
+        >>> [dwindle.wsd(100, 20)(step) for step in (0, 80, 95)]
+        [1.0, 1.0, 0.25]
     """
     steps, floor, warmup = _settings("steps", steps, floor, warmup)
     if (cooldown := whole("cooldown", whole("cooldown", cooldown), low=1)) > steps - warmup:
@@ -149,10 +152,12 @@ def restarts(
 ) -> Restarts:
     """Cosine cycles. Cycle i, from 0, lasts first_cycle·cycle_multⁱ steps, rounded to a whole number.
 
-    Only the first cycle warms up. Each peak is `peak_mult` times the last, and no lower than `floor`.
+    `cycle_mult` is 1, or at least 1.001. Only the first cycle warms up. Each peak is `peak_mult` times the last, and no
+    lower than `floor`.
 
-    >>> round(restarts(10)(35), 4)
-    0.9619
+    Examples:
+        >>> round(dwindle.restarts(10)(35), 4)
+        0.9619
     """
     cycle_mult = number("cycle_mult", cycle_mult, low=1)
     if 1 < cycle_mult < 1.001:
@@ -163,8 +168,9 @@ def restarts(
 def step_drop(milestones: Iterable[int], factor: float = 0.1, warmup: int = 0) -> StepDrop:
     """η starts at 1 and is multiplied by `factor` at each milestone.
 
-    >>> step_drop([30, 60], factor=0.5)(60)
-    0.25
+    Examples:
+        >>> dwindle.step_drop([30, 60], factor=0.5)(60)
+        0.25
     """
     if isinstance(milestones, str) or not isinstance(milestones, Iterable):
         raise TypeError(f"milestones is {milestones!r}: give a list of steps, such as [300, 600]")

@@ -24,14 +24,23 @@ class _Marking(nn.Module):
 class Embedding(_Marking, nn.Embedding):
     """`torch.nn.Embedding`. Under a dwindle optimizer it trains as the dense layer does, at the cost of a batch's rows.
 
-    >>> import dwindle
-    >>> table = dwindle.Embedding(100_000, 16)
-    >>> optimizer = dwindle.AdamW(table.parameters(), decay=0.1)
-    >>> idle = table.weight[7].clone()
-    >>> table(torch.tensor([1, 2])).sum().backward()
-    >>> optimizer.step()
-    >>> torch.allclose(table.weight[7], 0.9 * idle)
-    True
+    The result is within 1e-4 of the dense one, relative to the distance moved, plus any 16-bit rounding noise. The
+    bookkeeping takes under 8 bytes a row. A lookup, or `weight[indices]`, brings its own rows up to date, and any other
+    use of the weight or its moments brings all. `weight.grad` looks dense. Norms, scaling and zeroing work on its rows,
+    and anything else makes it dense.
+
+    The step is also dense for a table under about 260,000 elements on a CPU or 67 million on a GPU, under
+    `capturable=True`, with a hook on the weight's gradient, and while you keep a plain view such as `weight.data[:10]`
+    or a NumPy array, which could be read unseen. A kept `state_dict()` or `weight.detach()` is fine.
+
+    Examples:
+        >>> table = dwindle.Embedding(100_000, 16)
+        >>> optimizer = dwindle.AdamW(table.parameters(), decay=0.1)
+        >>> idle = table.weight[7].clone()
+        >>> table(torch.tensor([1, 2])).sum().backward()
+        >>> optimizer.step()
+        >>> torch.allclose(table.weight[7], 0.9 * idle)
+        True
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -43,9 +52,10 @@ class Embedding(_Marking, nn.Embedding):
 class EmbeddingBag(_Marking, nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, which trains as `Embedding` does.
 
-    >>> bag = EmbeddingBag(100_000, 16, mode="sum")
-    >>> bag(torch.tensor([[1, 2, 3], [4, 5, 6]])).shape
-    torch.Size([2, 16])
+    Examples:
+        >>> bag = dwindle.EmbeddingBag(100_000, 16, mode="sum")
+        >>> bag(torch.tensor([[1, 2, 3], [4, 5, 6]])).shape
+        torch.Size([2, 16])
     """
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:

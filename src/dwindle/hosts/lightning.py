@@ -9,7 +9,14 @@ from dwindle.optim.wrappers import unwrapped
 
 
 class LearningRateMonitor(callbacks.LearningRateMonitor):
-    """Lightning's monitor, which here logs the rate in use under `schedule=` too. Its own logs the base rate."""
+    """Lightning's monitor, which here logs the rate in use under `schedule=` too. Its own logs the base rate.
+
+    Examples:
+        >>> import lightning
+        >>> from dwindle.hosts.lightning import LearningRateMonitor
+        >>> logger = lightning.pytorch.loggers.CSVLogger("logs")
+        >>> trainer = lightning.Trainer(logger=logger, callbacks=[LearningRateMonitor(logging_interval="step")])
+    """
 
     def on_train_batch_start(self, trainer: Trainer, *args: object, **kwargs: object) -> None:
         with _rates_in_use(trainer):

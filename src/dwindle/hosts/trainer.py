@@ -30,6 +30,21 @@ def for_trainer(
 
     The rate, betas, eps and weight decay come from `args`, unless `options` has them. `groups` is a function of the
     model, such as `dwindle.param_groups`. The default is the Trainer's own choice, or for Muon `muon_groups`.
+
+    - The Trainer's `weight_decay` of 0 replaces a class's default decay. Leave it at 0 to give another unit.
+      `normalized_decay` takes its length from `max_steps`, or else needs `total_steps`.
+    - A schedule of ours needs `lr_scheduler_type="constant"`. The Trainer then logs the rate in use, which it does not
+      for an instance in `optimizers=`.
+    - To clip in our step, set the Trainer's `max_grad_norm=0` and give ours.
+    - Under Muon, the betas and eps go to its AdamW part. A subclass's `get_decay_parameter_names` is not consulted.
+    - On resuming, peft casts 16-bit adapters to float32, so such a run goes on, but not to the last bit.
+
+    Examples:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> args = TrainingArguments("out", learning_rate=1e-4, use_cpu=True)
+        >>> trainer = Trainer(model, args, optimizer_cls_and_kwargs=dwindle.for_trainer(args, timescale=1000))
+        >>> trainer.create_optimizer().describe()[0]["shrink"]
+        0.001
     """
     if not hasattr(args, "adam_beta1"):
         raise TypeError(f"for_trainer takes the Trainer's TrainingArguments first, not a {type(args).__name__}")

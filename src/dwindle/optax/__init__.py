@@ -39,11 +39,23 @@ def adamw(
 
         θ ← θ − η·(α·m̂/(√v̂ + ε) + λ·θ)
 
-    >>> import jax.numpy as jnp, optax
-    >>> theta, optimizer = jnp.ones(1), adamw(0.125, decay=0.25)
-    >>> update, state = optimizer.update(jnp.ones(1), optimizer.init(theta), theta)
-    >>> round(optax.apply_updates(theta, update).item(), 4)
-    0.625
+    The keywords mean what they do in `Options`. `mask` is a tree of flags, a prefix of one, or a function of the
+    parameters that returns one. The rate and the decay may be optax schedules. No warning comes past the end of
+    `schedule`. Complex parameters and `nesterov=True` are refused.
+
+    α is `base_lr`, or else the rate if that is a number. For an array, as under `inject_hyperparams`, it is the rate at
+    `init`, and a host callback warns from 1.5 α up: `base_lr` removes that callback.
+
+    `optax.inject_hyperparams` needs `hyperparam_dtype=jnp.float32` if every parameter has 16 bits, and these in
+    `static_args`: a `mask` that is a function, a moment's dtype, a `weight_decay=0` beside another unit, and a
+    `schedule` that gives `normalized_decay` its length.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> theta, optimizer = jnp.ones(1), dwindle.optax.adamw(0.125, decay=0.25)
+        >>> update, state = optimizer.update(jnp.ones(1), optimizer.init(theta), theta)
+        >>> round(optax.apply_updates(theta, update).item(), 4)
+        0.625
     """
     if nesterov:
         raise ValueError("nesterov=True is optax's own variant of NAdam: use optax.nadamw for it")
@@ -72,8 +84,17 @@ def sgdw(
 ) -> Transformation:
     """Algorithm 1 of Loshchilov and Hutter (2019). The rate is inside the momentum, unlike in `optax.sgd`.
 
-    m ← β·m + η·α·g
-    θ ← θ − m − η·λ·θ
+        m ← β·m + η·α·g
+        θ ← θ − m − η·λ·θ
+
+    There is no decay by default. The keywords are those of `adamw`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> theta, optimizer = jnp.ones(1), dwindle.optax.sgdw(0.125, decay=0.25)
+        >>> update, state = optimizer.update(jnp.ones(1), optimizer.init(theta), theta)
+        >>> round(optax.apply_updates(theta, update).item(), 4)
+        0.625
     """
     numbers = {"momentum": checked_beta("momentum", 0.0 if momentum is None else momentum)}
     chosen = chosen_decay(weight_decay, decay, normalized_decay, timescale, l2) or Decay("weight_decay", 0.0)
@@ -104,7 +125,17 @@ def adamwr(
     corrected_decay: bool = False,
     cautious_decay: bool = False,
 ) -> Transformation:
-    """`adamw` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
+    """`adamw` with the schedule `restarts`, whose arguments it takes, and the default decay of `AdamWR`.
+
+    Under `inject_hyperparams`, put the schedule's five arguments in `static_args`, or each step calls the host.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> theta, optimizer = jnp.ones(1), dwindle.optax.adamwr(0.125, first_cycle=100)
+        >>> update, state = optimizer.update(jnp.ones(1), optimizer.init(theta), theta)
+        >>> round(optax.apply_updates(theta, update).item(), 4)
+        0.8725
+    """
     return adamw(
         learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, decay=decay, timescale=timescale, l2=l2,
         normalized_decay=RESTART_DECAY if normalized_decay is None else normalized_decay, base_lr=base_lr,
@@ -133,7 +164,15 @@ def sgdwr(
     corrected_decay: bool = False,
     cautious_decay: bool = False,
 ) -> Transformation:
-    """`sgdw` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
+    """`sgdw` with the schedule `restarts`, whose arguments it takes as `adamwr` does, and the decay of `SGDWR`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax
+        >>> theta, optimizer = jnp.ones(1), dwindle.optax.sgdwr(0.125, first_cycle=100)
+        >>> update, state = optimizer.update(jnp.ones(1), optimizer.init(theta), theta)
+        >>> round(optax.apply_updates(theta, update).item(), 4)
+        0.8725
+    """
     return sgdw(
         learning_rate, momentum, accumulator_dtype=accumulator_dtype, weight_decay=weight_decay, mask=mask, l2=l2,
         normalized_decay=RESTART_DECAY if normalized_decay is None else normalized_decay, decay=decay,

@@ -20,6 +20,14 @@ type Tree = Any
 
 
 class State(NamedTuple):
+    """The state of each transformation. It is not that of `optax.adamw`, so neither loads the other's checkpoint.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> sorted(dwindle.optax.adamw(1e-3).init(jnp.ones(3)).moments)
+        ['exp_avg', 'exp_avg_sq']
+    """
+
     count: jax.Array  # Of the steps taken.
     base_lr: jax.Array  # The rate at `init`, which is α if `inject_hyperparams` changes the rate later.
     moments: dict[str, Tree]  # Trees like the parameters, under the names that torch uses.

@@ -22,7 +22,13 @@ def adam_rule(group: Group) -> rules.Rule:
 
 
 class Adam(Optimizer, torch.optim.Adam):
-    """`torch.optim.Adam`, whose `weight_decay` is L2, with the keywords of `Options`."""
+    """`torch.optim.Adam`, whose `weight_decay` is L2, with the keywords of `Options`.
+
+    Examples:
+        >>> optimizer = dwindle.Adam(model.parameters(), decay=1e-4)
+        >>> optimizer.describe()[0]["kind"]
+        'decoupled'
+    """
 
     algorithm = Algorithm(adam_rule)
 
@@ -55,14 +61,15 @@ class AdamW(Optimizer, torch.optim.AdamW):
 
         θ ← θ − η·(α·m̂/(√v̂ + ε) + λ·θ)
 
-    Give λ as `decay=λ`, or as torch does, with `weight_decay=λ/α`.
+    Give λ as `decay=λ`, or as torch does, with `weight_decay=λ/α`. The default is torch's `weight_decay=0.01`.
 
-    >>> theta = torch.ones(1, requires_grad=True)
-    >>> optimizer = AdamW([theta], lr=0.125, decay=0.25)
-    >>> theta.sum().backward()
-    >>> optimizer.step()
-    >>> round(theta.item(), 4)
-    0.625
+    Examples:
+        >>> theta = torch.ones(1, requires_grad=True)
+        >>> optimizer = dwindle.AdamW([theta], lr=0.125, decay=0.25)
+        >>> theta.sum().backward()
+        >>> optimizer.step()
+        >>> round(theta.item(), 4)
+        0.625
     """
 
     algorithm = Algorithm(adam_rule, decouples=True)
@@ -90,7 +97,14 @@ class AdamW(Optimizer, torch.optim.AdamW):
 
 
 class AdamWR(AdamW):
-    """`AdamW` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
+    """`AdamW` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default.
+
+    That is `normalized_decay=0.025` from the paper's rate of 1e-3 up, and in proportion to the rate below it.
+
+    Examples:
+        >>> round(dwindle.AdamWR(model.parameters(), lr=1e-3, first_cycle=100).describe()[0]["shrink"], 6)
+        0.0025
+    """
 
     def __init__(
         self,

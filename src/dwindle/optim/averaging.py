@@ -27,13 +27,18 @@ MOST_LISTS = 16
 def ema(decay: float = 0.999) -> "Ema":
     """The `multi_avg_fn` of torch's `AveragedModel` for average ← decay·average + (1 − decay)·weight.
 
-    A 16-bit average is rounded stochastically, so it is right on average. Integer buffers are copied.
+    A 16-bit average is rounded stochastically, so it is right on average, and noisy. `AveragedModel(...).float()` keeps
+    a float32 average of a bfloat16 model, though not of a float16 one. The noise follows from `n_averaged`, so the
+    average's state dict resumes it to the last bit. Integer buffers are copied, and `weight_bits`' extra bits are not
+    read. FSDP2 refuses to copy a sharded model: make the average first, and shard it and the model alike.
 
-    >>> import torch
-    >>> average = torch.zeros(1)
-    >>> ema(0.75)([average], [torch.ones(1)], 1)
-    >>> average.item()
-    0.25
+    Examples:
+        >>> averaged = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=dwindle.ema(0.75))
+        >>> for value in 0.0, 1.0:
+        ...     _ = torch.nn.init.constant_(model.bias, value)
+        ...     averaged.update_parameters(model)
+        >>> averaged.module.bias.tolist()
+        [0.25, 0.25]
     """
     return Ema(checks.share("decay", decay))
 

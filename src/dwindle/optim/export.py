@@ -26,6 +26,14 @@ def to_torch(optimizer: torch.optim.Optimizer, dtype: torch.dtype | None = None)
     By default that is each parameter's own dtype, but float32 for float16, which cannot hold a second moment.
     Under `schedule=`, `lr` is the next step's rate and `initial_lr` the unscheduled one, as `LambdaLR` expects.
     A weight's extra bits are left out: `full_weights` exports those.
+
+    It refuses what torch would train differently: a class or a kind of decay that torch lacks, `corrected_decay`,
+    `cautious_decay`, a normalized decay over cycles that grow, and `Muon` on anything but matrices.
+
+    Examples:
+        >>> ours = dwindle.AdamW(model.parameters(), moments="compact")
+        >>> ours.step_in_backward(model(inputs).sum())
+        >>> torch.optim.AdamW(model.parameters()).load_state_dict(dwindle.to_torch(ours))
     """
     optimizer = _ours(optimizer)
     ours = next(cls for cls in type(optimizer).__mro__ if cls.__module__.startswith("dwindle."))
@@ -94,7 +102,13 @@ def _torch_state(param: Tensor, saved: State, rule: Rule, dtype: torch.dtype) ->
 
 @torch.no_grad()
 def full_weights(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Value]:
-    """A copy of the model's state dict with 16-bit floats in float32, and the optimizer's extra bits added."""
+    """A copy of the model's state dict with 16-bit floats in float32, and the optimizer's extra bits added.
+
+    Examples:
+        >>> optimizer = dwindle.AdamW(model.bfloat16().parameters(), weight_bits=32)
+        >>> dwindle.full_weights(model, optimizer)["weight"].dtype
+        torch.float32
+    """
     state, done = _ours(optimizer).state, {}
     weights = model.state_dict(keep_vars=True)
     for name, value in weights.items():

@@ -14,7 +14,13 @@ from dwindle.units import Default
 
 
 class NAdam(Optimizer, torch.optim.NAdam):
-    """`torch.optim.NAdam` with the keywords of `Options`."""
+    """`torch.optim.NAdam`, whose `weight_decay` is L2, with the keywords of `Options`.
+
+    Examples:
+        >>> optimizer = dwindle.NAdam(model.parameters(), decay=1e-4)
+        >>> optimizer.describe()[0]["kind"]
+        'decoupled'
+    """
 
     algorithm = Algorithm(lambda group: rules.NAdam())
 
@@ -42,7 +48,13 @@ class NAdam(Optimizer, torch.optim.NAdam):
 
 
 class RAdam(Optimizer, torch.optim.RAdam):
-    """`torch.optim.RAdam` with the keywords of `Options`."""
+    """`torch.optim.RAdam`, whose `weight_decay` is L2, with the keywords of `Options`.
+
+    Examples:
+        >>> optimizer = dwindle.RAdam(model.parameters(), decay=1e-4)
+        >>> optimizer.describe()[0]["kind"]
+        'decoupled'
+    """
 
     algorithm = Algorithm(lambda group: rules.RAdam())
 
@@ -69,7 +81,13 @@ class RAdam(Optimizer, torch.optim.RAdam):
 
 
 class Adagrad(Optimizer, torch.optim.Adagrad):
-    """`torch.optim.Adagrad` with the keywords of `Options`."""
+    """`torch.optim.Adagrad`, whose `weight_decay` is L2, with the keywords of `Options`.
+
+    Examples:
+        >>> optimizer = dwindle.Adagrad(model.parameters(), decay=1e-4)
+        >>> optimizer.describe()[0]["kind"]
+        'decoupled'
+    """
 
     algorithm = Algorithm(lambda group: rules.Adagrad())
 
@@ -99,7 +117,15 @@ class Adagrad(Optimizer, torch.optim.Adagrad):
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
-    """`torch.optim.RMSprop` with the keywords of `Options`."""
+    """`torch.optim.RMSprop`, whose `weight_decay` is L2, with the keywords of `Options`.
+
+    If rounding takes the centered variance below 0, it counts as 0, where torch gives NaN.
+
+    Examples:
+        >>> optimizer = dwindle.RMSprop(model.parameters(), decay=1e-4)
+        >>> optimizer.describe()[0]["kind"]
+        'decoupled'
+    """
 
     algorithm = Algorithm(lambda group: rules.RMSprop(bool(group["momentum"]), bool(group["centered"])))
 

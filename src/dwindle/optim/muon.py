@@ -52,12 +52,18 @@ class Muon(Optimizer, _Unchecked):
     A tensor of more than two dimensions is one matrix with a row for each first index, or with `stacked=True` in its
     group, a matrix for each first index.
 
-    >>> theta = torch.ones(1, 1, requires_grad=True)
-    >>> optimizer = Muon([theta], lr=0.125, decay=0.25)
-    >>> (0 * theta).sum().backward()
-    >>> optimizer.step()
-    >>> theta.item()
-    0.75
+    The default is torch's `weight_decay=0.1`, and the decay uses the unadjusted rate. The iteration runs in bfloat16
+    where the device is fast in it, and otherwise in float32, on the smaller Gram matrix if that is cheaper. Matrices of
+    one shape go together, in scratch memory that does not grow with the number of layers. On several ranks, plain
+    tensors count as copies if their first gradients are equal everywhere, for which the first step waits up to 5 s.
+
+    Examples:
+        >>> theta = torch.ones(1, 1, requires_grad=True)
+        >>> optimizer = dwindle.Muon([theta], lr=0.125, decay=0.25)
+        >>> (0 * theta).sum().backward()
+        >>> optimizer.step()
+        >>> theta.item()
+        0.75
     """
 
     algorithm = Algorithm(_rule, decouples=True)

@@ -28,6 +28,13 @@ SKIPPED = "a step was skipped, because the norm of its gradients is NaN or infin
 
 
 class Optimizer(torch.optim.Optimizer):
+    """What every optimizer adds to `torch.optim.Optimizer`. A deep copy or a pickle takes the same steps.
+
+    Examples:
+        >>> isinstance(dwindle.AdamW(model.parameters()), torch.optim.AdamW)
+        True
+    """
+
     algorithm: ClassVar[Algorithm]
 
     def __init__(self, params: ParamsT, options: Mapping[str, object], **arguments: Any) -> None:
@@ -59,7 +66,17 @@ class Optimizer(torch.optim.Optimizer):
         self._built, self._fresh = True, False
 
     def add_param_group(self, param_group: Group) -> None:
-        """As in torch. A group added after construction takes the first group's α and the current clock."""
+        """As in torch. A group added after construction takes the first group's α and the current clock.
+
+        Without a decay of its own it gets the constructor's, whatever `defaults` holds by then. If the other groups
+        have names, as those of `param_groups` do, it needs them too.
+
+        Examples:
+            >>> optimizer = dwindle.AdamW([model.weight], lr=0.5, decay=0.125)
+            >>> optimizer.add_param_group({"params": [model.bias], "lr": 0.25})
+            >>> [row["shrink"] for row in optimizer.describe()]
+            [0.125, 0.0625]
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
         given = dict(param_group)
@@ -70,7 +87,24 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch_compat.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Step every parameter that has a gradient, after `closure` if there is one, and return what that returns."""
+        """Step every parameter that has a gradient, after `closure` if there is one, and return what that returns.
+
+        Its finer differences from torch's:
+
+        - Hooks get the closure by position. `make_fx` and `FakeTensorMode` are refused.
+        - A gradient in another layout than its parameter is copied. Two parameters over one storage get a warning.
+        - A model that is cast or moved between steps takes its state along.
+        - `foreach` and `fused` choose nothing, but with `fused=True` a `GradScaler` leaves unscaling to the step.
+        - In float32, an `eps` under about 3e-18 acts as that floor. On x86, the kernel flushes denormals to zero.
+        - On CUDA, the step counts stay on the GPU.
+        - Under L2, an infinite weight counts as the largest finite number in the penalty.
+        - Optimizers may step in several threads at once, and in a forked child.
+
+        Examples:
+            >>> optimizer = dwindle.AdamW(model.parameters())
+            >>> model(inputs).sum().backward()
+            >>> optimizer.step()
+        """
         # torch has put its wrapper, which runs the hooks, around any step() of a subclass.
         if torch_compat.is_observed(self) and type(self).step.__code__ is not _observed_step.__code__:
             return _observed_step(self) if closure is None else _observed_step(self, closure)
@@ -154,7 +188,22 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch_compat.never_compiled
     def step_in_backward(self, loss: Tensor) -> None:
-        """In place of `loss.backward(); optimizer.step()`: step each parameter as its gradient arrives, and free it."""
+        """In place of `loss.backward(); optimizer.step()`: step each parameter as its gradient arrives, and free it.
+
+        Refused before anything moves are `max_grad_norm`, an initialized `torch.distributed`, the capture of a CUDA
+        graph, parameters that share memory, reentrant checkpointing, and a loss scaled by a `GradScaler`, which shows
+        as a float32 tensor factor that is a power of two from 128 up.
+
+        Gradients of an earlier `backward()` join the step. If the backward pass fails, the parameters that it had
+        reached have moved. So has a weight that the forward pass used through `.detach()` or `.data` before it used the
+        weight itself. With `.detach()` autograd raises an error. With `.data`, or `.detach()` inside checkpointing, the
+        gradients are wrong.
+
+        Examples:
+            >>> dwindle.AdamW(model.parameters()).step_in_backward(model(inputs).sum())
+            >>> model.weight.grad is None
+            True
+        """
         params, reading = self._read_groups()
         trained = {i: param for i, param in enumerate(params) if param.requires_grad or param.grad is not None}
         backward.refuse_misuse(self.config, loss, list(trained.values()))
@@ -183,18 +232,41 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def schedule(self) -> Callable[[int], float] | None:
+        """The function that gives η, or None.
+
+        Examples:
+            >>> dwindle.AdamWR(model.parameters(), first_cycle=10).schedule(10)
+            1.0
+        """
         return self.config.schedule
 
     @property
     def cycle_ended(self) -> bool:
-        """True after the step that ends a cycle. These are the weights that the paper recommends keeping."""
+        """True after the step that ends a cycle. These are the weights that the paper recommends keeping.
+
+        Examples:
+            >>> optimizer = dwindle.AdamWR(model.parameters(), first_cycle=2)
+            >>> for _ in range(2):
+            ...     optimizer.step_in_backward(model(inputs).sum())
+            ...     print(optimizer.cycle_ended)
+            False
+            True
+        """
         now = clock.now(self.config, self.param_groups)
         cycle = self.config.cycle(now - 1) if now else None
         return cycle is not None and cycle[1] == now
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """Under `max_grad_norm`, the norm of the last step's gradients before clipping."""
+        """Under `max_grad_norm`, the norm of the last step's gradients before clipping. Otherwise None.
+
+        Examples:
+            >>> optimizer = dwindle.AdamW(model.parameters(), max_grad_norm=1.0)
+            >>> model.bias.grad = torch.tensor([3.0, 4.0])
+            >>> optimizer.step()
+            >>> optimizer.grad_norm
+            tensor(5.)
+        """
         if self._groups.reading and has_skipped(self._groups.reading.settings):
             warnings.warn(SKIPPED, stacklevel=2)
         if (squares := self._squares) is None:
@@ -204,18 +276,52 @@ class Optimizer(torch.optim.Optimizer):
         return torch.as_tensor(squares**0.5, dtype=torch.float64 if double else torch.float32, device=device)
 
     def describe(self) -> description.Description:
-        """For each group: its size, the rate and shrink of the next step, and its decay in every unit."""
+        """For each group: its size, the rate and shrink of the next step, and its decay in every unit.
+
+        Examples:
+            >>> print(dwindle.AdamW(model.parameters(), timescale=1000).describe())
+            group  tensors  parameters  lr     shrink  kind       weight_decay  decay  normalized_decay  timescale  l2
+            0      2        22          0.001  0.001   decoupled  1             0.001  -                 1000       -
+        """
         with self._lock:
             return description.describe(self._groups, self.param_groups)
 
     def state_dict(self) -> StateDict:
+        """torch's two keys, with the state as it is stored. It loads under `weights_only=True`.
+
+        It has neither the schedule nor `max_grad_norm`. `step` is a float32, which stops at 2²⁴ as in torch, or a
+        float64 where anything is rounded stochastically. `SGD` has one only under rounding or clipping. If the count
+        that seeds the noise differs from it, as after `state.clear()`, `step` carries the difference, modulo 2²⁸, in
+        units of 2⁻²⁹. A DTensor's int16 is widened to int32, since neither gloo nor NCCL carries int16.
+
+        Examples:
+            >>> list(dwindle.AdamW(model.parameters()).state_dict())
+            ['state', 'param_groups']
+        """
         finish = partial(checkpoint.finished, self.spec, self.param_groups)
         with self.register_state_dict_post_hook(lambda _, saved: finish(saved), prepend=True):
             return super().state_dict()
 
     @torch_compat.never_compiled
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load a checkpoint of ours or of torch's, in any storage format. If it is refused, nothing has changed."""
+        """Load a checkpoint of ours or of torch's, in any storage format. If it is refused, nothing has changed.
+
+        - As in torch, its settings replace the constructor's. There is a warning if that changes the decay.
+        - The constructor keeps its schedule, its clipping and, unless under `preserve_state_dtype_on_load()`, its
+          format. It keeps its decay if the checkpoint's is of the other kind, L2 against decoupled.
+        - A missing clock comes from the step counts, and `schedule=` goes on from a scheduler's `initial_lr`. torch's
+          `SGD` stores no count, so there a schedule starts at 0, with a warning.
+        - Parameters are matched by name if both sides have names, without the prefixes of `torch.compile` and DDP, and
+          otherwise by order.
+        - `SGD`, `SGDW` and `RMSprop` refuse each other's checkpoints, whose `momentum_buffer`s mean different things.
+
+        Examples:
+            >>> saved = torch.optim.AdamW(model.parameters(), lr=0.5).state_dict()
+            >>> optimizer = dwindle.AdamW(model.parameters(), moments="compact")
+            >>> optimizer.load_state_dict(saved)
+            >>> optimizer.param_groups[0]["lr"]
+            0.5
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected the dict that state_dict() returned, not {type(state_dict).__name__}")
         state_dict = dict(state_dict)

@@ -15,7 +15,13 @@ from dwindle.units import SGD_RATE, Default
 
 
 class SGD(Optimizer, torch.optim.SGD):
-    """`torch.optim.SGD`, whose `weight_decay` is L2, with the keywords of `Options`."""
+    """`torch.optim.SGD`, whose `weight_decay` is L2, with the keywords of `Options`.
+
+    Examples:
+        >>> optimizer = dwindle.SGD(model.parameters(), momentum=0.9, decay=1e-4)
+        >>> optimizer.describe()[0]["kind"]
+        'decoupled'
+    """
 
     algorithm = Algorithm(lambda group: rules.SGD(bool(group["momentum"]), bool(group["nesterov"])))
 
@@ -48,12 +54,15 @@ class SGDW(Optimizer, NotInTorch):
         m ← β·m + η·α·g
         θ ← θ − m − η·λ·θ
 
-    >>> theta = torch.ones(1, requires_grad=True)
-    >>> optimizer = SGDW([theta], lr=0.125, decay=0.25)
-    >>> theta.sum().backward()
-    >>> optimizer.step()
-    >>> theta.item()
-    0.625
+    There is no decay by default. `weight_decay=w` is decoupled, with λ = α·w.
+
+    Examples:
+        >>> theta = torch.ones(1, requires_grad=True)
+        >>> optimizer = dwindle.SGDW([theta], lr=0.125, decay=0.25)
+        >>> theta.sum().backward()
+        >>> optimizer.step()
+        >>> theta.item()
+        0.625
     """
 
     algorithm = Algorithm(lambda group: rules.SGDW(), decouples=True, paper_rate=SGD_RATE)
@@ -78,7 +87,14 @@ class SGDW(Optimizer, NotInTorch):
 
 
 class SGDWR(SGDW):
-    """`SGDW` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default."""
+    """`SGDW` with the schedule `restarts`, whose arguments it takes, and the paper's decay by default.
+
+    That is `normalized_decay=0.025` from the paper's rate of 0.05 up, and in proportion to the rate below it.
+
+    Examples:
+        >>> round(dwindle.SGDWR(model.parameters(), lr=0.05, first_cycle=100).describe()[0]["shrink"], 6)
+        0.0025
+    """
 
     def __init__(
         self,

@@ -45,12 +45,26 @@ def convert(
 ) -> float:
     """The decay `value`, given in the unit or library `source`, as `target` writes it.
 
-    The `to_` quantities describe another run; those left out stay as they are. Across budgets the paper's
-    normalized decay is held fixed, or with `keep="timescale"` the timescale in epochs. The unit "l2" needs
-    `optimizer="sgd"` and its `momentum`.
+    | unit | shrink at η = 1 | needs |
+    | --- | --- | --- |
+    | "torch" | α·w | `lr` |
+    | "paper" | λ | |
+    | "normalized" | n/√steps | `steps`, or `epochs`, `examples` and `batch_size`. A short last batch is a step. |
+    | "timescale" | 1/τ | |
+    | "l2" | α·c/(1 − momentum) | `lr`, `optimizer="sgd"` and `momentum`. It is exact only without momentum. |
 
-    >>> round(convert(0.05, source="normalized", target="torch", lr=1e-3, steps=39_100), 3)
-    0.253
+    A library's name stands for the unit of its AdamW. "composer", "optimi-decouple-lr", "flashoptim-decouple-lr" and
+    "tensorflow-addons" have the paper's. "pytorch", "optax", "keras", "timm", "transformers", "fastai", "deepspeed",
+    "apex", "mlx", "paddle", "bitsandbytes", "torchao", "optimi", "flashoptim" and "adamc" have torch's. "adamc" and
+    "tensorflow-addons" match at the base rate only. A shrink above 1 is refused, as probably in another unit.
+
+    The `to_` quantities describe another run; those left out stay as they are. A new rate alone keeps the shrink.
+    Across budgets the paper's normalized decay is held fixed, or with `keep="timescale"` the timescale in epochs (Wang
+    and Aitchison, 2024). Both are rules of thumb.
+
+    Examples:
+        >>> round(dwindle.convert(0.05, source="normalized", target="torch", lr=1e-3, steps=39_100), 3)
+        0.253
     """
     source, target = unit_of(source), unit_of(target)
     value = _number("the decay", value)

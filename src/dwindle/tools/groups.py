@@ -38,9 +38,21 @@ class Groups(list[dict[str, Any]]):
 def param_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Iterable[str] | None = None) -> Groups:
     """One group that takes the optimizer's decay, and one with `weight_decay=0`. An empty one is left out.
 
-    Spared are biases, normalization gains and other vectors, position tables, Mamba's state matrices, whatever
-    the model marks, and the parameters or modules that `spare` names (with `*` as a wildcard). A tied parameter
-    appears once, and is spared if any of its uses is. Frozen parameters are left out.
+    Both have `param_names`. Print the result, or read its `rows`, to see why each parameter is where it is. Spared are:
+
+    - biases, position biases, normalization gains and other vectors, and Mamba's `A_log` and `D`;
+    - bare position tables, as in ViT, and with `decay_embeddings=False` embeddings, which include GPT-2's positions;
+    - what a module's `no_weight_decay()` or `no_weight_decay_keywords()` names, and parameters with
+      `_no_weight_decay = True` or `_optim = {"weight_decay": 0}`;
+    - the parameters or modules that `spare` names, with `*` as a wildcard. A pattern that matches nothing is an error.
+
+    An adapter's factors decay, even at rank 1. A tied parameter appears once, and is spared if any of its uses is.
+    Frozen parameters are left out. `torch.compile`, DDP, PEFT and parametrizations do not change the choice. FSDP2
+    replaces the parameters and drops their attributes: call this after it, and name marked ones in `spare`.
+
+    Examples:
+        >>> [(group["param_names"], group.get("weight_decay")) for group in dwindle.param_groups(model)]
+        [(['weight'], None), (['bias'], 0.0)]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"param_groups takes the model itself, a torch.nn.Module, not a {type(model).__name__}")

@@ -24,9 +24,13 @@ def muon_groups(model: nn.Module, *, decay_embeddings: bool = True, spare: Itera
     Hidden matrices, convolutions and each expert of a stack take Muon. Embeddings, the output layer, routers, depthwise
     convolutions and vectors take AdamW. A tied parameter does if any of its uses does.
 
-    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
-    >>> [(group["param_names"], group["use_muon"]) for group in muon_groups(model)]
-    [(['0.weight'], True), (['2.weight'], False), (['0.bias', '2.bias'], False)]
+    Muon's groups have `adjust_lr_fn="match_rms_adamw"`, and a stack's also `stacked=True`. AdamW's take the
+    constructor's `betas` and an `eps` of 1e-8.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+        >>> [(group["param_names"], group["use_muon"]) for group in dwindle.muon_groups(model)]
+        [(['0.weight'], True), (['2.weight'], False), (['0.bias', '2.bias'], False)]
     """
     plain, groups = param_groups(model, decay_embeddings=decay_embeddings, spare=spare), Groups()
     outputs, methods = set(_outputs(model)), dict[nn.Parameter, str]()

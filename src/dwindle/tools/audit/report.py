@@ -28,6 +28,16 @@ def audit(make: Callable[..., object], *, argument: str | None = None) -> "Audit
 
     `make` may also be an optax factory, which takes no parameters. The rate may be called `learning_rate`.
     `argument` names the decay's keyword, if that is not `weight_decay`, `weight_decay_rate` or `wd`.
+
+    It takes eight steps on an 8 × 8 matrix on the CPU, beside a twin without decay. The decay is L2 if adding w·θ to
+    the twin's gradients gives the same steps, and decoupled if each step differs by a fraction of every weight that a
+    known rule gives. Either must explain all but 0.3% of the effect. Vectors, large tensors and GPUs may be treated
+    otherwise. Turn off any built-in schedule or warmup, which fits no known rule.
+
+    Examples:
+        >>> from functools import partial
+        >>> dwindle.audit(partial(torch.optim.SGD, momentum=0.9)).call
+        'dwindle.SGD(params, lr=lr, momentum=0.9, l2=w)'
     """
     if not callable(make):
         raise TypeError(
@@ -42,7 +52,16 @@ def audit(make: Callable[..., object], *, argument: str | None = None) -> "Audit
 
 
 class Audit:
-    """The result of `audit`. Printing it gives the whole report; the slower parts are measured when read."""
+    """The result of `audit`. Printing it gives the whole report; the slower parts are measured when read.
+
+    `kind` is "l2", "decoupled", "equivalent" (both, as in plain SGD), "none" or "other". `bfloat16` and `small_rates`
+    are good to about 0.02. `as_dict()` has every attribute, as `dwindle audit --json` prints them.
+
+    Examples:
+        >>> report = dwindle.audit(torch.optim.AdamW)
+        >>> report.kind, report.convention, report.default, report.bfloat16
+        ('decoupled', 'torch', 0.01, 0.0)
+    """
 
     def __init__(self, make: Callable[..., Any], argument: str | None) -> None:
         self._make = make
@@ -63,7 +82,7 @@ class Audit:
 
     @property
     def convention(self) -> str | None:
-        """The unit of the decay: "torch", "paper", "constant" or "corrected", if it is exactly one of them."""
+        """The shrink's rule, if it is exactly "torch" (lr·w), "paper" (η·w), "constant" (w) or "corrected" (lr·η·w)."""
         return self._shrink.scaling.convention if self._shrink and self._shrink.factor == 1 else None
 
     @property

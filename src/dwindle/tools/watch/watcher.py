@@ -31,6 +31,19 @@ def watch(
     """Take a reading of each layer at the optimizer's next step, and then at every `every` steps.
 
     `log` is called with `metrics()` after each reading. The training is not changed.
+
+    - A reading steps two copies of the optimizer, with and without decay, on about 32,000 elements of each layer.
+      Layers with factored or quantized state are replayed whole. Decay that your own loop applies is not seen.
+    - If a copy cannot step, as when it would talk to other ranks, `applied` is None after one warning.
+    - A step that is skipped for an overflow passes its reading on. A replayed CUDA graph takes none.
+    - Under FSDP2 or ZeRO the figures are of this rank's part. Nothing is sent, so one rank can watch alone.
+
+    Examples:
+        >>> optimizer = dwindle.AdamW(model.parameters(), decay=0.01)
+        >>> with dwindle.watch(model, optimizer, every=100) as watcher:
+        ...     optimizer.step_in_backward(model(inputs).sum())
+        >>> round(watcher.metrics()["applied/weight"], 4)
+        0.01
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
         raise TypeError("watch takes a torch.nn.Module and then a torch.optim.Optimizer")
@@ -45,7 +58,29 @@ def watch(
 
 
 class Watch:
-    """The readings so far. `history` has one row for each layer and reading; printing shows the latest."""
+    """The readings. `history` has a dict for each layer and reading, and `latest`, which printing shows, the last ones.
+
+    | key | meaning |
+    | --- | --- |
+    | `norm` | the layer's Euclidean norm |
+    | `asked` | the shrink that the settings ask for: lr·w under L2, and None if the optimizer picks its own rate |
+    | `applied` | the shrink that the step has. It is noisy in 16 bits, and rough in the first steps of Adam with L2. |
+    | `mean_ratio` | `applied` over `asked`, each summed over the readings so far |
+    | `turn` | the mean angle, in radians, by which a row turned in this step |
+    | `equilibrium_norm` | where AdamW's decay and updates balance: lr·√(elements/(2·shrink)) |
+    | `equilibrium_turn` | where the turn settles, in a few times 1/shrink steps: √(2·shrink·(1 − β)/(1 + β)) |
+
+    The equilibria are those of Kosson et al., "Rotational Equilibrium" (2024). They are given for matrices under Adam,
+    RAdam, RMSprop and SGD, and hold best before a normalization and for gradients that are mostly noise.
+
+    Examples:
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> watcher = dwindle.watch(model, optimizer)
+        >>> model(inputs).sum().backward()
+        >>> optimizer.step()
+        >>> [(row["step"], row["layer"]) for row in watcher.history]
+        [(1, 'weight'), (1, 'bias')]
+    """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, every: int, log: Log | None) -> None:
         self.history: list[Row] = []
