@@ -93,6 +93,7 @@ class Optimizer(torch.optim.Optimizer):
 
         - Hooks get the closure by position. `make_fx` and `FakeTensorMode` are refused.
         - A gradient in another layout than its parameter is copied. Two parameters over one storage get a warning.
+        - A sparse gradient costs only its rows under `Adagrad`, or `SGD` without momentum, if there is no decay.
         - A model that is cast or moved between steps takes its state along.
         - `foreach` and `fused` choose nothing, but with `fused=True` a `GradScaler` leaves unscaling to the step.
         - In float32, an `eps` under about 3e-18 acts as that floor. On x86, the kernel flushes denormals to zero.
