@@ -26,6 +26,7 @@ nav:
   - README.md
   - Guides:
       - docs/optimizers.md
+      - docs/tuning.md
       - docs/from-torch.md
       - docs/precision.md
       - docs/embeddings.md

@@ -30,8 +30,9 @@ class Embedding(_Marking, nn.Embedding):
     and anything else makes it dense.
 
     The step is also dense for a table under about 260,000 elements on a CPU or 67 million on a GPU, under
-    `capturable=True`, with a hook on the weight's gradient, and while you keep a plain view such as `weight.data[:10]`
-    or a NumPy array, which could be read unseen. A kept `state_dict()` or `weight.detach()` is fine.
+    `capturable=True`, with a hook on the weight's gradient, in memory shared between processes, and while you keep a
+    plain view, which could be read unseen: `weight.data[:10]`, a NumPy array, or the argument of `from_pretrained`.
+    A view gives a warning after 20 steps. A kept `state_dict()` or `weight.detach()` is fine.
 
     Examples:
         >>> table = dwindle.Embedding(100_000, 16)

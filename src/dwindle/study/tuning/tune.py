@@ -39,6 +39,17 @@ def tune(
     Each finished run is kept under `out` with a report, and the same call goes on after a stop. Runs of a function
     that has changed since count only with `reuse`. `steps`, the length of a run, lets the report give the paper's
     normalized decay. Runs happen in this process, unless `workers` or the address of a `ray` cluster is given.
+
+    It prints its verdict, and returns the best `lr` and `weight_decay`, their mean `loss`, and a `summary`.
+
+    Examples:
+        >>> def train(lr, weight_decay, seed):
+        ...     return abs(lr - 0.01) + abs(weight_decay - 0.1)
+        >>> best = dwindle.tune(train, lr=[0.001, 0.01], weight_decay=[0, 0.1], out="runs/mine")  # doctest: +ELLIPSIS
+        1/4 ...
+        Choice:  lr=0.01, weight_decay=0.1, ...
+        >>> best.lr, best.weight_decay
+        (0.01, 0.1)
     """
     request = Request.checked(lr, weight_decay, runs, steps)
     check_workers(workers, ray)
