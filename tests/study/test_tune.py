@@ -335,3 +335,11 @@ def test_the_plain_example_finds_a_lower_loss(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/tune_plain_loop.py"), run_name="__main__")
     guess, found = map(float, re.search(r"loss (\S+) -> (\S+)", capsys.readouterr().out).groups())
     assert found < 0.85 * guess
+
+
+def test_an_interpreter_started_by_a_relative_path_takes_torch_for_a_library():
+    code = "import torch; from dwindle.study.tuning import fingerprint; "
+    code += "print(len(fingerprint.describe(lambda: torch.nn.Linear)))"
+    python = Path(sys.executable)
+    command = [f"../{python.parent.name}/{python.name}", "-W", "ignore", "-c", code]
+    assert int(subprocess.run(command, cwd=python.parent, check=True, capture_output=True, timeout=100).stdout) == 2

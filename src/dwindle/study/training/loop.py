@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn import functional as F
 
-from dwindle.ops import NUMBERS
+from dwindle.schedules import cycle_at
 from dwindle.study.devices import has_bfloat16
 from dwindle.study.network import ConvNet, Network, ShakeShake
 from dwindle.study.settings import Settings
@@ -155,7 +155,8 @@ class Run:
 
     def _cycle_ended(self) -> bool:
         """The optimizer's own `cycle_ended` would wait for a GPU at every step."""
-        return bool(self.optimizer.schedule.cycle(NUMBERS, self.step)[0] == self.step)
+        cycle = cycle_at(self.optimizer.schedule, self.step)
+        return cycle is not None and cycle[0] == self.step
 
     def _mean_loss(self) -> float:
         return float(self.epoch_loss[0] / self.epoch_loss[1])

@@ -12,14 +12,12 @@ import hashlib
 import importlib.util
 import inspect
 import numbers
-import site
 import sys
 import sysconfig
 from collections.abc import Mapping
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 
-LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 LONGEST = 1000  # A longer collection is data, and counts by its length alone.
 
 
@@ -43,6 +41,7 @@ class _Walk:
         self.home = home
         self.parts: dict[str, str] = {}
         self.inside: set[int] = set()  # What is being described, for values that hold themselves.
+        self.known: dict[int, tuple[object, str]] = {}  # Or each of the many ways to a value would walk it again.
 
     def add(self, name: str, value: object) -> None:
         if name not in self.parts:
@@ -54,9 +53,12 @@ class _Walk:
             return repr(value)
         if id(value) in self.inside:
             return "..."
+        if id(value) in self.known:
+            return self.known[id(value)][1]
         self.inside.add(id(value))
         text = self._compound(name, value)
         self.inside.remove(id(value))
+        self.known[id(value)] = value, text
         return text
 
     def _compound(self, name: str, value: object) -> str:
@@ -135,7 +137,7 @@ class _Walk:
     def _import(self, package: str) -> None:
         """An import inside a function may not have run yet, so its files stand for it."""
         spec = importlib.util.find_spec(package) if package not in ("", "__main__", "dwindle") else None
-        if spec and spec.has_location and spec.origin and not spec.origin.startswith(LIBRARIES):
+        if spec and spec.has_location and spec.origin and not _is_a_librarys(spec.origin):
             files = Path(spec.origin).parent.rglob("*.py") if spec.submodule_search_locations else [Path(spec.origin)]
             self.parts[f"the module {package}"] = digest(b"".join(file.read_bytes() for file in sorted(files)))
 
@@ -144,8 +146,16 @@ class _Walk:
             return True
         file = getattr(sys.modules[module], "__file__", None)
         return module.partition(".")[0] != "dwindle" and (
-            not file.startswith(LIBRARIES) if file else module == "__main__"
+            not _is_a_librarys(file) if file else module == "__main__"
         )
+
+
+@functools.cache
+def _is_a_librarys(file: str) -> bool:
+    """By its real place, however the interpreter's path was spelled."""
+    path = Path(file).resolve()
+    installed = not {"site-packages", "dist-packages"}.isdisjoint((*path.parts, *Path(file).parts))
+    return installed or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
