@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 
 def _find(name: str) -> Any:
@@ -30,13 +31,14 @@ def _require(found: Any, purpose: str) -> Any:
 # Hooks
 
 _GLOBAL_HOOKS = [_find(f"torch.optim.optimizer:_global_optimizer_{when}_hooks") for when in ("pre", "post")]
+_PRE_HOOKS, _POST_HOOKS = (None, None) if None in _GLOBAL_HOOKS else _GLOBAL_HOOKS
 
 
 def is_observed(optimizer: Any) -> bool:
     """Whether a hook or the profiler may be waiting for a step. torch's wrapper costs as much as a small one."""
     try:
         own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        return bool(own or _GLOBAL_HOOKS != [{}, {}] or torch.autograd.profiler._is_profiler_enabled)
+        return bool(own or _PRE_HOOKS or _POST_HOOKS or profiler._is_profiler_enabled or _PRE_HOOKS is None)
     except AttributeError:
         return True
 

@@ -1,7 +1,5 @@
 """Tells, at every step, whether each tensor still lies in memory as it did when the step was planned."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,7 +21,7 @@ class Reader:
         words = np.frombuffer(self.memory, np.int64)
         self.count, self.prints, self.addresses = count, words[:count], words[count:]
 
-    def read(self, tensors: Sequence[object]) -> None:
+    def read(self, tensors: list[Value]) -> None:
         if count := self.count:
             self.addresses[:count], self.prints[:] = zip(*map(_fingerprint, tensors[:count]), strict=True)
 

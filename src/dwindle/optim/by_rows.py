@@ -21,8 +21,8 @@ from dwindle.kernels.fingerprints import PLAIN
 from dwindle.kernels.table import Action, Operands, Rows, Settings
 from dwindle.kernels.tensor.arrays import sum_of_squares
 from dwindle.optim import rounding
-from dwindle.optim.batch import Entry
 from dwindle.optim.groups import Member
+from dwindle.optim.planned import Entry
 from dwindle.optim.state import State, StateSpec, stored_moments
 from dwindle.optim.tensor_checks import check_grad
 

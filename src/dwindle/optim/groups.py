@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from itertools import count
 from numbers import Real
 from typing import NamedTuple
 
@@ -115,7 +114,8 @@ class Groups:
     def _refill(self, reading: Reading, groups: list[Group]) -> bool:
         """Check only the groups that differ from their copies. False if a method has changed."""
         cells, scheduled = reading.settings.cells, self.spec.config.schedule is not None
-        for row, group, (copy, low, high, method, _) in zip(count(1), groups, reading.seen):
+        for row, group in enumerate(groups, 1):
+            copy, low, high, method, _ = reading.seen[row - 1]
             lr = copy["lr"] = group["lr"]
             copy["params"] = group["params"]
             if scheduled:

@@ -102,6 +102,7 @@ class _Chunk(NamedTuple):
 class MatrixKernel:
     queued = native = False
 
+    @torch.inference_mode(False)
     def __init__(
         self, rule: MuonRule, kind: type[Kernel], params: list[Tensor],
         variant: Variant, device: torch.device, operands: Operands, addresses: np.ndarray, settings: Settings,

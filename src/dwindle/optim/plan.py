@@ -7,7 +7,6 @@ from itertools import repeat
 from operator import is_
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
@@ -17,9 +16,10 @@ from dwindle.kernels.cuda.queued import is_capturing
 from dwindle.kernels.table import Action, Number, Settings
 from dwindle.ops import Value
 from dwindle.optim import by_rows, distributed, rounding
-from dwindle.optim.batch import Batch, Entry
+from dwindle.optim.batch import Batch
 from dwindle.optim.by_rows import RowStep
 from dwindle.optim.groups import Member
+from dwindle.optim.planned import Entry, Planned, plan_each
 from dwindle.optim.state import REAL, State, StateSpec, is_ready, made_ready, spec_of
 from dwindle.optim.tensor_checks import check_param, check_state
 
@@ -54,13 +54,19 @@ class Bound:
         return self.batch.queued and not self.by_rows
 
     def squares(self) -> Number:
-        return sum((step.squares() for step in self.by_rows), self.batch.squares(self.tensors))
+        total = self.batch.squares(self.tensors)
+        for step in self.by_rows:
+            total = total + step.squares()
+        return total
 
     def take(self, also: Sequence[Action]) -> None:
         """All of the step and of `also`, or nothing."""
-        actions = [kernel.prepare(self.tensors) for kernel in self.batch.kernels]
-        if self.changes or self.by_rows or also:
-            actions = [*self.changes, *actions, *[step.prepare() for step in self.by_rows], *also]
+        actions = [*self.changes]
+        for kernel in self.batch.kernels:
+            actions.append(kernel.prepare(self.tensors))
+        for step in self.by_rows:
+            actions.append(step.prepare())
+        actions += also
         increment_version(self.params)  # Autograd cannot see a write through a pointer.
         atomic.run(actions, self.batch.native and not self.by_rows)
 
@@ -69,6 +75,8 @@ class Plan:
     def __init__(self, members: list[Member], settings: Settings, first_count: int) -> None:
         self.members, self.settings, self.first_count = members, settings, first_count
         self.batches: dict[bytes, Batch] = {}
+        self.everyone = list(range(len(members)))
+        self.planned: dict[int, Planned] = {}
         self.known: dict[object, tuple[StateSpec, bool]] = {}  # Parameters that look alike share one check.
         self.sparse: set[int] = set()  # The parameters that have had a gradient of some rows.
 
@@ -81,22 +89,20 @@ class Plan:
 
     def bind(self, everyone: list[Tensor], state: States) -> Bound:
         grads = [param.grad for param in everyone]
-        if not self.sparse:
-            return self._bind_dense(everyone, grads, state) or self.bind(everyone, state)
-        found = {i: by_rows.sparse_of(everyone[i], grads[i], self.members[i]) for i in sorted(self.sparse)}
-        with torch_compat.plain_tensors():
-            steps = [
-                self._row_step(everyone[i], sparse, self.members[i], state)
-                for i, sparse in found.items()
-                if sparse is not None
-            ]
-        bound = self._bind_dense(
-            everyone, [grad if found.get(i) is None else None for i, grad in enumerate(grads)], state
-        )
-        if bound is None:
-            return self.bind(everyone, state)
-        with torch_compat.plain_tensors():
-            changes = [change for step in steps for change in _changes(step.entry, state)]
+        return self._bind_both(everyone, grads, state) if self.sparse else self._bind_dense(everyone, grads, state)
+
+    def _bind_both(self, everyone: list[Tensor], grads: list[Value], state: States) -> Bound:
+        """Gradients of some rows take steps of their own, beside the batch of the others."""
+        steps, changes, dense = list[RowStep](), list[Action](), list(grads)
+        for i in sorted(self.sparse):
+            if (sparse := by_rows.sparse_of(everyone[i], grads[i], self.members[i])) is not None:
+                with torch_compat.plain_tensors():
+                    steps.append(self._row_step(everyone[i], sparse, self.members[i], state))
+                    changes += _changes(steps[-1].entry, state)
+                dense[i] = None
+        bound = self._bind_dense(everyone, dense, state)
+        if bound.by_rows:  # It has found more such gradients, and has started again with all of them.
+            return bound
         params = bound.params + [step.entry.param for step in steps]
         return Bound(bound.batch, params, bound.tensors, [*bound.changes, *changes], steps)
 
@@ -108,35 +114,41 @@ class Plan:
             (entry,) = self._entries([param], [old], [member])
         return RowStep(entry, sparse, self.settings, self.first_count)
 
-    def _bind_dense(self, everyone: list[Tensor], grads: list[Value], state: States) -> Bound | None:
-        """None if it has found more gradients of rows."""
-        params = everyone
-        present = bytes([grad is not None for grad in grads])
-        members = self.members
+    def _bind_dense(self, everyone: list[Tensor], grads: list[Value], state: States) -> Bound:
+        params, present = everyone, bytes([grad is not None for grad in grads])
+        chosen = self.everyone
         if 0 in present:
-            chosen = np.flatnonzero(np.frombuffer(present, bool)).tolist()
+            chosen = np.frombuffer(present, bool).nonzero()[0].tolist()
             params, grads = [params[i] for i in chosen], [grads[i] for i in chosen]
-            members = [members[i] for i in chosen]
         in_order = len(state) == len(params) and all(map(is_, state, params))  # Hashing a tensor is slow.
         states = list(state.values() if in_order else map(state.get, params, repeat(NO_STATE)))
         batch = self.batches.get(present)
+        if not batch and all(i in self.planned for i in chosen):
+            batch = self._new_batch(present, [self.planned[i] for i in chosen], params, everyone)
         if batch and (tensors := batch.bind(params, states, grads)) is not None:
             return Bound(batch, params, tensors, ())
 
-        found = [m for p, g, m in zip(params, grads, members, strict=True) if by_rows.sparse_of(p, g, m) is not None]
-        if found:
+        members = [self.members[i] for i in chosen]
+        if found := [
+            m for p, g, m in zip(params, grads, members, strict=True) if by_rows.sparse_of(p, g, m) is not None
+        ]:
             self._expect_rows(found)
-            return None
-        if is_capturing():  # Every replay would set the state to zero again.
-            raise RuntimeError("take one step with these parameters before capturing step() in a CUDA graph")
+            return self.bind(everyone, state)
+        _refuse_capture()
         self.claim(params, members)
         entries = self._entries(params, states, members)
-        with torch.inference_mode(False):
-            batch = Batch(entries, grads, everyone, self.settings, self.first_count)
+        planned = plan_each(entries, grads, self.first_count)
+        self.planned.update(zip(chosen, planned, strict=True))
+        batch = self._new_batch(present, planned, params, everyone)
         tensors = batch.bind(params, [entry.state for entry in entries], grads)
         assert tensors is not None
-        self.batches = (self.batches if len(self.batches) < MOST_BATCHES else {}) | {present: batch}
         return Bound(batch, params, tensors, [change for entry in entries for change in _changes(entry, state)])
+
+    def _new_batch(self, present: bytes, planned: list[Planned], params: list[Tensor], everyone: list[Tensor]) -> Batch:
+        _refuse_capture()
+        batch = Batch(planned, params, everyone, self.settings)
+        self.batches = (self.batches if len(self.batches) < MOST_BATCHES else {}) | {present: batch}
+        return batch
 
     def check(self, params: dict[int, Tensor], state: States) -> None:
         """Raise whatever would stop the step of these parameters, which need no gradient yet."""
@@ -183,6 +195,11 @@ class Plan:
             entries.append(Entry(param, member, spec, old, new))
             owners.setdefault(home, entries[-1])
         return entries
+
+
+def _refuse_capture() -> None:
+    if is_capturing():  # Every replay would set the state to zero again.
+        raise RuntimeError("take one step with these parameters before capturing step() in a CUDA graph")
 
 
 def _shared_state(owner: Entry, param: Tensor, member: Member, spec: StateSpec) -> State:

@@ -4,7 +4,7 @@ From Python these checks take longer than the whole step of a small tensor.
 """
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from dwindle import torch_compat
 from dwindle.kernels.cpu.native import Intrinsic, Pointer, Words, compiled, prefetch, words
 from dwindle.kernels.cpu.vectors import I32, I64, call
 from dwindle.kernels.fingerprints import PLAIN, Reader
+from dwindle.ops import Value
 
 GETTERS = "layout dim sizes strides dtype device_type device_index storage_offset storage_size data_ptr".split()  # noqa: SIM905
 # The words of a job.
@@ -38,8 +39,8 @@ class CompiledReader(Reader):
         self.job = np.array([count, self.addresses.ctypes.data, self.prints.ctypes.data, *constants], np.int64)
         self.job_at = self.job.ctypes.data
 
-    def read(self, tensors: Sequence[object]) -> None:
-        assert type(tensors) is list and len(tensors) >= self.count  # noqa: PT018
+    def read(self, tensors: list[Value]) -> None:
+        assert len(tensors) >= self.count
         self.function(tensors, self.job_at)
 
 

@@ -145,9 +145,7 @@ class _Walk:
         if module == self.home or module not in sys.modules:
             return True
         file = getattr(sys.modules[module], "__file__", None)
-        return module.partition(".")[0] != "dwindle" and (
-            not _is_a_librarys(file) if file else module == "__main__"
-        )
+        return module.partition(".")[0] != "dwindle" and (not _is_a_librarys(file) if file else module == "__main__")
 
 
 @functools.cache
