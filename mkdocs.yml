@@ -6,6 +6,7 @@ theme: readthedocs
 hooks: [docs/site_files.py]
 validation:
   links:
+    anchors: warn
     unrecognized_links: warn
 markdown_extensions: [pymdownx.superfences]
 plugins:
