@@ -146,6 +146,6 @@ def _look_up(function: Callable[..., Tensor], table: Watched, index: Tensor, opt
     if ledger.debt or (learns and rows_pay(table, index.numel() // 4)):
         found = lookup.Occurrences.of(index, len(table))
         ledger.catch_up(found.rows)
-        if learns and index.numel():
+        if learns and index.numel() and rows_pay(table, len(found.rows)):
             return lookup.with_gradient(function, table, index, found, options)
     return function(index, table, **options)

@@ -50,6 +50,7 @@ PIECE = 1 << 16  # Elements that a thread takes at a time.
 SMALLEST_TASK = 1 << 14  # Less work than this is not worth handing to another thread.
 MOST_TASKS = 512
 TENSOR_COST = 256  # What starting on a tensor costs, in elements.
+LANES = 32  # Several registers' worth, so that their long chains of arithmetic overlap.
 SUM_LANES = 64  # Fixed, so that a norm is the same on every processor.
 
 # The words of a job. The one that every thread writes has a cache line to itself.
@@ -174,7 +175,7 @@ def step_piece(typing: object, name: types.Literal, row: Type, grad: Type, start
                 case _:
                     return word(b, settings, node.key)
 
-        lanes = Lanes(b, arithmetic, lanes_for(context), leaf)
+        lanes = Lanes(b, arithmetic, LANES, leaf)
         lanes.step(start, _stop(b, row, start))
 
         done = b.gep(row, [I64(DONE)])
@@ -207,10 +208,6 @@ def sum_piece(typing: object, name: types.Literal, row: Type, grad: Type, start:
         return b.fadd(wide, tail)
 
     return types.float64(name, Words, types.int64, types.int64), write
-
-
-def lanes_for(context: BaseContext) -> int:
-    return 32 if "+avx512f" in context.codegen().magic_tuple()[2] else 16
 
 
 def word(b: ir.IRBuilder, pointer: ir.Value, index: int) -> ir.Value:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dwindle.kernels import record
 from dwindle.kernels.cpu import threads
-from dwindle.kernels.cpu.kernel import GRAPHS, NEXT, SMALLEST_TASK, lanes_for, register, word
+from dwindle.kernels.cpu.kernel import GRAPHS, LANES, NEXT, SMALLEST_TASK, register, word
 from dwindle.kernels.cpu.native import (
     FLUSH_DENORMALS,
     Intrinsic,
@@ -112,7 +112,7 @@ def step_task(
                     b, *(address(base, key[1], i) for i in (ahead, b.add(ahead, I64(1)))), I64(64)
                 ) as (line, _):
                     fetch(b, line)
-            lanes = Lanes(b, arithmetic, lanes_for(context), lambda node: before.get(node) or leaf(node, row))
+            lanes = Lanes(b, arithmetic, LANES, lambda node: before.get(node) or leaf(node, row))
             lanes.step(I64(0), width)
 
     return types.void(name, alike, Words, types.int64, types.int64), write
