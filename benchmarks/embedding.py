@@ -61,7 +61,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, nargs="+", default=range(len(JOBS)), help="positions in JOBS")
     parser.add_argument("--warm-up", type=int, default=400)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "embedding.csv")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"

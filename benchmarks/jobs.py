@@ -1,7 +1,5 @@
 """What is timed. A job has contenders, and each makes, from float32 parameters, the call that a user would make."""
 
-import copy
-import io
 import os
 from functools import partial
 from importlib import import_module
@@ -106,43 +104,9 @@ def modes(cls, fused=True, **settings):
     return {name: stepping(cls, **settings, **way) for name, way in ways.items()}
 
 
-def chore(action):
-    """A job that times something other than the step."""
-
-    def contender(cls, params):
-        optimizer = cls(params)
-        optimizer.step()
-        return action(cls, optimizer, params)
-
-    fused = partial(torch.optim.AdamW, fused=True)
-    return {"dwindle": partial(contender, dwindle.AdamW), "torch fused": partial(contender, fused)}
-
-
-def zero_grad(cls, optimizer, params):
-    grads = [param.grad for param in params]
-
-    def restore():
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad
-
-    return optimizer.zero_grad, restore
-
-
-def load(cls, optimizer, params):
-    saved = copy.deepcopy(optimizer.state_dict())
-    # torch's loader keeps the checkpoint's own tensors and ours copies them, so torch is given a copy to keep.
-    prepare = (lambda x: x) if cls is dwindle.AdamW else copy.deepcopy
-    return lambda: optimizer.load_state_dict(prepare(saved))
-
-
-def save(cls, optimizer, params):
-    file = io.BytesIO()
-    return lambda: torch.save(optimizer.state_dict(), file), lambda: file.seek(0)
-
-
-def moved(cls, optimizer, params):
+def moved(params, cls, **settings):
     """A step after a parameter's memory was replaced, as offloading does."""
-    smallest = min(params, key=torch.numel)
+    optimizer, smallest = cls(params, **settings), min(params, key=torch.numel)
     return optimizer.step, lambda: setattr(smallest, "data", smallest.data.clone())
 
 
@@ -205,13 +169,10 @@ JOBS = {
     "float16": {"dwindle": stepping(dwindle.AdamW, torch.float16), "torch master copies": master_copies},
     "tensor path": {"dwindle": tensor_path, "torch per tensor": stepping(torch.optim.AdamW, foreach=False)},
     "step_in_backward": {"dwindle": partial(in_backward, ours=True), "torch hooks": partial(in_backward, ours=False)},
-    "step after a move": chore(moved),
-    "zero_grad": chore(zero_grad),
-    "state_dict": chore(lambda cls, optimizer, params: optimizer.state_dict),
-    "state_dict and torch.save": chore(save),
-    "load_state_dict": chore(load),
-    "construct": chore(lambda cls, optimizer, params: lambda: cls(params)),
-    "construct and first step": chore(lambda cls, optimizer, params: lambda: cls(params).step()),
+    "step after a move": {
+        "dwindle": partial(moved, cls=dwindle.AdamW),
+        "torch fused": partial(moved, cls=torch.optim.AdamW, fused=True),
+    },
 }
 
 # Each of ours stands beside the libraries that keep about as many bytes of state.

@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from jobs import JOBS, PEER_JOBS
-from models import TENFOLD, TUNED, UNTUNED
+from jobs import PEER_JOBS
+from models import TUNED, UNTUNED
 from step import BANDWIDTH, RESULTS
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +18,7 @@ HEADLINES = [
     ("clip", "torch clip + fused"),
     ("bfloat16", "torch master copies"),
 ]
+SHOWN = HEADLINES + [(job, BEST) for job in ("clip, compact", "SGD", "NAdam", "tensor path", "step_in_backward")]
 
 
 def read():
@@ -45,29 +46,17 @@ def table(run, rows, models):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) if lines[2:] else ""
 
 
-def main_rows():
-    for job, contenders in JOBS.items():
-        rivals = [name for name in contenders if name != "dwindle"]
-        yield from ((job, rival) for rival in (rivals if job in ("AdamW", "bfloat16") or len(rivals) == 1 else [BEST]))
-
-
 def section(device, threads, run):
-    tuned, best = [*TUNED, "1B"], [(job, BEST) for job in JOBS]
     peers = [(job, name) for job, contenders in PEER_JOBS.items() for name in contenders if name != "dwindle"]
-    steps = ", ".join(
-        f"{model} {run['AdamW', model]['torch fused'][1]:.3g}" for model in tuned if ("AdamW", model) in run
+    parts = [f"{device}, {threads} thread{'s' * (threads > 1)}:\n", table(run, SHOWN + peers, [*TUNED, "1B"])]
+    parts.append(
+        table(run, [("AdamW", "torch default"), *((job, BEST) for job in ("AdamW", "clip", "bfloat16"))], UNTUNED)
     )
-    parts = [f"### {device}, {threads} thread{'s' * (threads > 1)}\n", table(run, list(main_rows()), tuned)]
-    parts += [f"Our float32 `AdamW` step, in milliseconds: {steps}.\n"] if steps else []
     for (_, model), times in run.items():
         if BANDWIDTH in times:
-            parts.append(f"On {model} it moves memory at {ratio(times, BANDWIDTH):.0%} of the measured bandwidth.\n")
-    for title, text in (
-        ("Other libraries", table(run, peers, tuned)),
-        ("Models that nothing was tuned to", table(run, best, UNTUNED)),
-        ("The same, larger", table(run, best, TENFOLD)),
-    ):
-        parts += [f"{title}:\n", text] if text else []
+            parts.append(
+                f"On {model}, `AdamW` moves memory at {ratio(times, BANDWIDTH):.0%} of the measured bandwidth.\n"
+            )
     return "\n".join(part for part in parts if part)
 
 
