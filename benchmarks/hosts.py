@@ -158,8 +158,9 @@ def fine_tune(lora, rounds=7):
     kinds = {"torch": torch.optim.AdamW, "torch fused": TORCH_FUSED, "dwindle": dwindle.AdamW}
     optimizers = {who: kind([p for p in model.parameters() if p.requires_grad], 1e-5) for who, kind in kinds.items()}
     times = {case: {who: [] for who in kinds} for case in ("whole step", "optimizer")}
-    for _ in range(1 + rounds):
-        for who, optimizer in optimizers.items():
+    for _ in range(rounds):
+        # Only the second of two steps counts, since the first finds the heap as a rival left it.
+        for (who, optimizer), _ in product(optimizers.items(), range(2)):
             start = time.perf_counter()
             model(tokens, labels=tokens).loss.backward()
             middle = time.perf_counter()
@@ -168,7 +169,7 @@ def fine_tune(lora, rounds=7):
             end = time.perf_counter()
             times["whole step"][who].append(end - start)
             times["optimizer"][who].append(end - middle)
-    return {case: {who: 1e3 * statistics.median(t[1:]) for who, t in each.items()} for case, each in times.items()}
+    return {case: {who: 1e3 * statistics.median(t[1::2]) for who, t in each.items()} for case, each in times.items()}
 
 
 JOBS = {

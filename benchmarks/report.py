@@ -42,16 +42,14 @@ def table(run, rows, models):
     for job, rival in rows:
         ratios = [ratio(run.get((job, model), {}), rival) for model in models]
         if any(ratios):
-            lines.append([job, rival, *("" if r is None else f"{r:.{2 if r < 2 else 1}f}" for r in ratios)])
+            lines.append([job, rival, *("" if r is None else f"{r:.{2 if r < 1.995 else 1}f}" for r in ratios)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) if lines[2:] else ""
 
 
 def section(device, threads, run):
     peers = [(job, name) for job, contenders in PEER_JOBS.items() for name in contenders if name != "dwindle"]
     parts = [f"{device}, {threads} thread{'s' * (threads > 1)}:\n", table(run, SHOWN + peers, [*TUNED, "1B"])]
-    parts.append(
-        table(run, [("AdamW", "torch default"), *((job, BEST) for job in ("AdamW", "clip", "bfloat16"))], UNTUNED)
-    )
+    parts.append(table(run, HEADLINES[1:], UNTUNED))
     for (_, model), times in run.items():
         if BANDWIDTH in times:
             parts.append(
