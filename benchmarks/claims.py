@@ -125,12 +125,17 @@ def separability():
 
 def budgets():
     runs = [row for rows in read("normalized-small").values() for row in rows]
-    points = best_decays(runs, "step")
-    for rule, predicted in ("normalized decay", -0.5), ("timescale", 0):
-        yield line(f"slope against the steps, for {rule}", slope(points), near(slope(points), predicted, 0.25))
-    digits = best_decays(read("normalized-digits")["AdamW"], "step")
-    longest = [y for x, y in points if x == points[-1][0]]
-    low, high = stats.ttest_ind([y for _, y in digits], longest, equal_var=False).confidence_interval()
+    for epochs in (1, 4, 16), (4, 16, 64):
+        found = slope(best_decays([run for run in runs if run["epoch"] in epochs], "step"))
+        for rule, predicted in ("normalized decay", -0.5), ("timescale", 0):
+            yield line(
+                f"slope against the steps, over {epochs} epochs, for {rule}", found, near(found, predicted, 0.25)
+            )
+    digits, cifar = (
+        [y for _, y in best_decays(rows, "step")]
+        for rows in (read("normalized-digits")["AdamW"], where(runs, epoch=16))
+    )
+    low, high = stats.ttest_ind(digits, cifar, equal_var=False).confidence_interval()
     found = Interval((low + high) / 2, (high - low) / 2)
     for rule, predicted in ("normalized decay", 2), ("timescale", 5):
         yield line(f"doublings of the best decay on the digits, for {rule}", found, near(found, predicted, 1))
