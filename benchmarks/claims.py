@@ -146,9 +146,9 @@ def restarts():
     for epoch in 3, 7, 15:
         ours = where(arms["AdamWR"], epoch=epoch)
         if epoch < 15:
-            yield line(
-                f"lead on the long cosine at epoch {epoch}", gap(where(arms["AdamW"], epoch=epoch), ours), scale=100
-            )
+            first_after = min(value for value in distinct(arms["AdamW"], "epoch") if value >= epoch)
+            long = where(arms["AdamW"], epoch=first_after)
+            yield line(f"lead on the long cosine at epoch {epoch}", gap(long, ours), scale=100)
         control = where(arms.get(f"Short AdamW, epochs {epoch}", arms["AdamW"]), result=1)
         yield line(f"lead on a cosine that ends at epoch {epoch}", gap(control, ours), scale=100)
 
