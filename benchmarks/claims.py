@@ -185,7 +185,7 @@ def means(rows, x, y):
 
 def draw_budgets():
     figure, (left, right) = drawing.chart(2)
-    arms = [("CIFAR-10", rows) for rows in read("normalized-small").values()]
+    arms = [("CIFAR-10", rows) for rows in sorted(read("normalized-small").values(), key=lambda rows: rows[0]["step"])]
     for name, rows in (*arms, ("digits", read("normalized-digits")["AdamW"])):
         ends = where(rows, result=1)
         (decays, losses), steps = map(np.array, means(ends, "amount", "validation_loss")), ends[0]["step"]

@@ -7,7 +7,7 @@ from mkdocs.structure.files import File, Files
 ROOT = Path(__file__).resolve().parent.parent
 PATTERNS = (
     "README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/*.md", "docs/figures/*.*", "examples/*.*",
-    "benchmarks/*.py", "benchmarks/results/*.*", "src/**/*.py", "src/**/*.toml",
+    "benchmarks/*.py", "benchmarks/results/**/*.csv", "src/**/*.py", "src/**/*.toml",
 )  # fmt: skip
 
 

@@ -60,7 +60,7 @@ def convert(
 
     The `to_` quantities describe another run; those left out stay as they are. A new rate alone keeps the shrink.
     Across budgets the paper's normalized decay is held fixed, or with `keep="timescale"` the timescale in epochs (Wang
-    and Aitchison, 2024). Both are rules of thumb.
+    and Aitchison, 2024). Both are rules of thumb, and the first fitted our reruns of the paper better.
 
     Examples:
         >>> round(dwindle.convert(0.05, source="normalized", target="torch", lr=1e-3, steps=39_100), 3)
