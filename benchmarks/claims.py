@@ -6,6 +6,7 @@ With --runs FOLDER, it first replaces those tables with the results of the studi
 import argparse
 import csv
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, stdev
@@ -146,9 +147,12 @@ def restarts():
     for epoch in 3, 7, 15:
         ours = where(arms["AdamWR"], epoch=epoch)
         if epoch < 15:
-            first_after = min(value for value in distinct(arms["AdamW"], "epoch") if value >= epoch)
-            long = where(arms["AdamW"], epoch=first_after)
-            yield line(f"lead on the long cosine at epoch {epoch}", gap(long, ours), scale=100)
+            # The long cosine is not evaluated at the restart itself, and its error jumps between evaluations.
+            epochs = distinct(arms["AdamW"], "epoch")
+            after = bisect_left(epochs, epoch)
+            for then in epochs[after - 1 : after + 1]:
+                long = where(arms["AdamW"], epoch=then)
+                yield line(f"lead at epoch {epoch} on the long cosine at {then:.2f}", gap(long, ours), scale=100)
         control = where(arms.get(f"Short AdamW, epochs {epoch}", arms["AdamW"]), result=1)
         yield line(f"lead on a cosine that ends at epoch {epoch}", gap(control, ours), scale=100)
 
